@@ -1,0 +1,5 @@
+"""Keeps every test on loopback and gives each a fresh warmfs."""
+
+from tests import loopback
+
+loopback.enforce()

@@ -1,0 +1,57 @@
+"""Confines this process, and the clients that its children build, to loopback."""
+
+import ipaddress
+import os
+import sys
+
+# Nothing listens on the discard port. libcurl does not go through Python's sockets, so a proxy
+# that refuses every connection is what keeps it, and child processes, away from other hosts.
+DEAD_PROXY = "http://127.0.0.1:9"
+
+ENVIRONMENT = {
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "CLOUDSDK_CONFIG": os.devnull,
+    "http_proxy": DEAD_PROXY,
+    "https_proxy": DEAD_PROXY,
+    "no_proxy": "127.0.0.1,localhost,::1",
+}
+
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+"""For the few children that install packages."""
+
+
+def is_loopback(host):
+    if isinstance(host, bytes):
+        host = host.decode()
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def refuse_other_hosts(event, args):
+    if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname") and args[0]:
+        host = args[0]
+    else:
+        return
+    if not is_loopback(host):
+        raise ConnectionRefusedError(f"tests reach loopback only, not {host!r}")
+
+
+def enforce():
+    for name in list(os.environ):
+        if name.startswith(("WARMFS_", "GCS_", "STORAGE_EMULATOR", "GOOGLE_", "AWS_")):
+            del os.environ[name]
+    os.environ.update(ENVIRONMENT)
+    sys.addaudithook(refuse_other_hosts)

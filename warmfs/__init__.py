@@ -1,0 +1,1 @@
+"""Cloud storage that reads like RAM."""

@@ -1,0 +1,85 @@
+"""The errors that warmfs adds to Python's own. Every storage error is an `OSError`."""
+
+import errno
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+__all__ = [
+    "ChecksumError",
+    "DeleteError",
+    "FileChangedError",
+    "PluginError",
+    "TransientError",
+    "UnsupportedError",
+    "WriteDeniedError",
+]
+
+
+class FileChangedError(OSError):
+    """The version being read, or the one a conditional write expected, is gone. Reopen the file."""
+
+
+class ChecksumError(OSError):
+    """The bytes do not match the checksum that was stored with them."""
+
+
+class WriteDeniedError(OSError):
+    """The store refused a write.
+
+    Not a `PermissionError`: Lightning swallows those while saving, and would train on without
+    checkpoints.
+    """
+
+
+class UnsupportedError(io.UnsupportedOperation, NotImplementedError):
+    """The backend does not offer this operation or option."""
+
+
+class TransientError(OSError):
+    """Raised by a backend for a failure that a later attempt may not meet.
+
+    Callers never see it: warmfs retries, and raises `TimeoutError` at the deadline.
+    `throttled` says that the store asked for less traffic (429, 503).
+    """
+
+    def __init__(self, message: str, throttled: bool = False) -> None:
+        super().__init__(message)
+        self.throttled = throttled
+
+
+class DeleteError(OSError):
+    """A delete of several paths left some behind. `failures` holds each path and its error."""
+
+    def __init__(
+        self, files: int, directories: int, failures: Sequence[tuple[str, OSError]]
+    ) -> None:
+        path, cause = failures[0]
+        super().__init__(
+            f"could not remove {files} file(s) and {directories} directory(ies); "
+            f"the first was {path!r}: {cause}"
+        )
+        self.undeleted_files = files
+        self.undeleted_dirs = directories
+        self.failures = list(failures)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.undeleted_files, self.undeleted_dirs, self.failures)
+
+
+class PluginError(ValueError):
+    """A plugin was refused, or no plugin serves a scheme."""
+
+
+def os_error(code: int, path: str) -> OSError:
+    """The built-in error for an `errno` code, worded as the operating system words it."""
+    return OSError(code, os.strerror(code), path)
+
+
+def not_found(path: str) -> OSError:
+    return os_error(errno.ENOENT, path)
+
+
+def changed(path: str) -> FileChangedError:
+    return FileChangedError(f"{path!r} changed while it was in use; open it again")

@@ -1,0 +1,281 @@
+"""What a backend must do, and what it may.
+
+A backend is small and synchronous. Retries, caching, globbing and recursion are written once,
+above it.
+
+Paths carry no scheme and are data: no character in one is special except "/". Errors are
+`OSError` subclasses. `FileNotFoundError` means that the store said so, `PermissionError` that it
+refused, and `TransientError` that another attempt may succeed. No error holds a secret.
+"""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+from warmfs.errors import UnsupportedError
+from warmfs.plugins._retry import Retry
+
+
+class Capability(enum.Flag):
+    """What a backend offers beyond `stat`, `list` and `read`."""
+
+    NONE = 0
+    WRITE = enum.auto()
+    """`open_writer` in the modes "overwrite" and "create", `writer_class`, and `delete`."""
+    APPEND = enum.auto()
+    """`open_writer` honours the mode "append"."""
+    CONDITIONAL_WRITE = enum.auto()
+    """`open_writer` honours `if_version`."""
+    DIRECTORIES = enum.auto()
+    """Directories are real: `stat` finds them, and a file needs its parent. Without this, a
+    directory is any prefix of a name, or a marker. Needs `make_directory` and
+    `remove_directory` when combined with WRITE."""
+    MARKERS = enum.auto()
+    """`make_directory` and `remove_directory`, in a store whose directories are not real."""
+    RECURSIVE_LIST = enum.auto()
+    """`list` honours `recursive`."""
+    REVISIONS = enum.auto()
+    """`stat`, `read` and `delete` honour `revision`, and `split_revision` parses one."""
+    COPY = enum.auto()
+    RENAME = enum.auto()
+    DELETE_MANY = enum.auto()
+    MEMORY_REGION = enum.auto()
+    SIGN = enum.auto()
+    METADATA = enum.auto()
+    LOCAL = enum.auto()
+    """`stat` is as cheap as a system call, so every open checks the file's version."""
+
+
+class Checksum(NamedTuple):
+    """The store's checksum of a whole file, over the bytes that `read` returns."""
+
+    algorithm: Literal["crc32c", "crc32"]
+    value: int
+
+
+@dataclass(frozen=True, slots=True)
+class FileStat:
+    """One version of a file, or a directory."""
+
+    path: str
+    """A directory's path has no "/" added to it."""
+    size: int = 0
+    version: str = ""
+    """Opaque, and compared only for equality. Two contents of one path never share a version."""
+    mtime_ns: int | None = None
+    is_dir: bool = False
+    is_link: bool = False
+    """A symbolic link. The other fields describe its target; recursion does not enter it."""
+    checksum: Checksum | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """More keys for fsspec's `info`. They stay the same while the file does. Values are JSON
+    types or datetimes."""
+    partial: bool = False
+    """True if `stat` would tell more: `details`, `mtime_ns` or `checksum` may be incomplete."""
+
+
+@dataclass(frozen=True, slots=True)
+class ListRequest:
+    """One page of the entries under the directory `path`."""
+
+    path: str
+    prefix: str = ""
+    """Only entries whose name below `path` starts with this are wanted. Others may be returned."""
+    recursive: bool = False
+    """Every file and marker at any depth, instead of the children alone."""
+    token: str | None = None
+    """`next_token` of the page before."""
+    limit: int | None = None
+    """A hint that this many entries are enough."""
+
+
+class Page(NamedTuple):
+    """Entries in any order. A page may be short or empty; only the last has no `next_token`."""
+
+    entries: Sequence[FileStat]
+    next_token: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ReadRequest:
+    """The bytes from `start` up to `stop`, where 0 <= start < stop."""
+
+    path: str
+    start: int
+    stop: int
+    version: str | None = None
+    """The version to read. None means the current one, so that a first read doubles as a stat."""
+    revision: str | None = None
+    """The store's own name for a kept version that the user asked for."""
+
+
+class Sink(Protocol):
+    """Where a read delivers. Let any exception from it pass through `read` unchanged."""
+
+    def begin(self, stat: FileStat) -> None:
+        """Say which version follows. Call this once, before any `write`."""
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        """Deliver the next bytes, which are copied before this returns.
+
+        Readers may see them at once, so they must already be known to be the right range of the
+        right version.
+        """
+
+    @property
+    def wanted(self) -> bool:
+        """False once nobody waits for this read. A backend that is stuck may then just return."""
+
+
+@dataclass(frozen=True, slots=True)
+class WriteRequest:
+    """A new version of `path`. Its conditions are checked atomically, at `commit`."""
+
+    path: str
+    mode: Literal["overwrite", "create", "append"] = "overwrite"
+    """If the file exists, "create" fails with `FileExistsError`. "append" creates a missing
+    file, and loses nothing when writers race."""
+    if_version: str | None = None
+    """Fail with `FileChangedError` unless this is still the current version."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The other keywords that the user gave to `open`, such as `content_type`. Refuse an
+    identity or encryption option that you cannot honour; ignore those you do not know."""
+
+
+class Writer:
+    """Builds one new version out of sight. Used by one thread at a time, never across a fork.
+
+    A writer repeats its own requests, through the backend's `retry`, since only it knows which
+    are safe to repeat. It has no finaliser: warmfs calls `abort` on one that was dropped.
+    """
+
+    def write(self, data: memoryview) -> None:
+        """Take all of `data`, which the caller may change afterwards. Memory stays bounded."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """Publish everything at once, durably. After an error, `abort` is called."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """Leave the old content in place and nothing behind. Safe to call at any point."""
+        raise NotImplementedError
+
+
+class Backend:
+    """One store, seen with one set of credentials.
+
+    It is built from the user's storage options, without any network traffic, and refuses options
+    that it cannot honour with `ValueError`. Threads share an instance, and it must keep working
+    in a forked child.
+    """
+
+    capabilities: ClassVar[Capability] = Capability.NONE
+    writer_class: ClassVar[type[Writer] | None] = None
+    """What `open_writer` returns, so that it can be checked at registration."""
+    root: ClassVar[str] = ""
+    """The path of the top directory: "" or "/"."""
+
+    retry: Retry = Retry()
+    """Set by warmfs after construction. No request should stay silent beyond its `deadline`.
+
+    warmfs itself repeats every operation that raises `TransientError`, except those of a
+    `Writer`.
+    """
+
+    def endpoint(self) -> str:
+        """Names the store. A write through one instance invalidates all that share its name."""
+        return ""
+
+    def identity(self) -> str | None:
+        """Names the credentials, alike in every process. Only equal identities share bytes.
+
+        It may hold secrets: warmfs keeps only a hash. None stands for all the storage options.
+        """
+        return None
+
+    @classmethod
+    def normalize(cls, path: str) -> str:
+        """The one spelling of `path`, without a trailing "/". Does no I/O."""
+        return path.strip("/")
+
+    @classmethod
+    def split_revision(cls, path: str) -> tuple[str, str | None]:
+        """Split a revision off a path. Called only where the user set `version_aware`."""
+        return path, None
+
+    def stat(self, path: str, revision: str | None = None) -> FileStat:
+        """Describe the file, real directory or bucket at `path`. Needs no right to list."""
+        raise NotImplementedError
+
+    def list(self, request: ListRequest) -> Page:
+        """Return one page.
+
+        With real directories, a missing path is `FileNotFoundError` and a file is
+        `NotADirectoryError`. Without them both give no entries, and the marker "a/b/" is the
+        directory entry "a/b", also in the listing of "a/b" itself.
+        """
+        raise NotImplementedError
+
+    def read(self, request: ReadRequest, sink: Sink) -> None:
+        """Call `sink.begin`, then deliver the range in order, cut short only by the file's end.
+
+        A range that starts at or past the end delivers nothing. If `request.version` was replaced
+        or deleted, raise `FileChangedError`. After a `TransientError`, warmfs asks for the rest.
+        """
+        raise NotImplementedError
+
+    def open_writer(self, request: WriteRequest) -> Writer:
+        """Start a write. Nothing shows until the writer commits."""
+        raise self._unsupported("writing")
+
+    def delete(self, path: str, revision: str | None = None) -> None:
+        """Remove one file. A missing one is `FileNotFoundError`."""
+        raise self._unsupported("deleting")
+
+    def delete_many(self, paths: Sequence[str]) -> Mapping[str, OSError]:
+        """Remove up to 100 files, and return the error of each that remains. Missing is fine."""
+        raise self._unsupported("deleting in batches")
+
+    def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
+        """Create one directory, marker or bucket. `FileExistsError` if it is there."""
+        raise self._unsupported("creating directories")
+
+    def remove_directory(self, path: str) -> None:
+        """Remove one empty directory, marker or bucket. `FileNotFoundError` if it is not there."""
+        raise self._unsupported("removing directories")
+
+    def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
+        """Copy that version of a file inside the store, whole or not at all.
+
+        The mode is "overwrite" or "create". `FileChangedError` if the version is gone.
+        """
+        raise self._unsupported("copying inside the store")
+
+    def rename(self, source: str, target: str) -> None:
+        """Move a file or directory atomically, replacing a file at `target`.
+
+        Raise `UnsupportedError` for a pair that cannot be; warmfs then copies and deletes.
+        """
+        raise self._unsupported("renaming")
+
+    def map_region(self, path: str) -> memoryview:
+        """A read-only view of the whole file, valid until it is released."""
+        raise self._unsupported("memory regions")
+
+    def sign(self, path: str, seconds: int, options: Mapping[str, Any]) -> str:
+        """A URL that gives access to the file for that long, without credentials."""
+        raise self._unsupported("signed URLs")
+
+    def set_metadata(
+        self, path: str, changes: Mapping[str, str | None], options: Mapping[str, Any]
+    ) -> None:
+        """Change the user metadata that `stat` shows as `details["metadata"]`. None removes a key.
+
+        `options` are as for a write.
+        """
+        raise self._unsupported("metadata")
+
+    def _unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"{what} is unsupported by {type(self).__name__}")

@@ -1,0 +1,54 @@
+"""Jittered exponential backoff under a deadline."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from warmfs.errors import TransientError
+
+T = TypeVar("T")
+
+_log = logging.getLogger("warmfs.retry")
+
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 8.0
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Repeats an operation while it raises `TransientError`, for up to `deadline` seconds."""
+
+    deadline: float = 60.0
+    on_retry: Callable[[TransientError], None] = lambda error: None
+    clock: Callable[[], float] = time.monotonic
+    sleep: Callable[[float], None] = time.sleep
+
+    def pause(self, failures: int) -> float:
+        """Seconds to wait after the given number of failures in a row."""
+        ceiling = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 16), _LONGEST_PAUSE_SECONDS)
+        # Not the global generator: drawing from it would disturb the caller's seeded run, and
+        # ranks that share a seed would retry in step.
+        return ceiling * random.SystemRandom().uniform(0.5, 1.0)
+
+    def expired(self, cause: object) -> TimeoutError:
+        """The error for an operation that reached the deadline."""
+        return TimeoutError(f"gave up after {self.deadline:g} s: {cause}")
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """Return `operation()`, which must be safe to repeat, or raise `TimeoutError`."""
+        give_up = self.clock() + self.deadline
+        failures = 0
+        while True:
+            try:
+                return operation()
+            except TransientError as error:
+                failures += 1
+                pause = self.pause(failures)
+                if self.clock() + pause >= give_up:
+                    raise self.expired(error) from error
+                _log.info("retrying in %.2f s: %s", pause, error)
+                self.on_retry(error)
+            self.sleep(pause)
