@@ -14,6 +14,7 @@ from warmfs.plugins._backend import (
     WriteRequest,
 )
 from warmfs.plugins._plugin import Plugin
+from warmfs.plugins._registry import PluginStatus, describe, register, schemes, unregister
 from warmfs.plugins._retry import Retry
 from warmfs.plugins.abi import PluginMetadata
 
@@ -26,10 +27,15 @@ __all__ = [
     "Page",
     "Plugin",
     "PluginMetadata",
+    "PluginStatus",
     "ReadRequest",
     "Retry",
     "Sink",
     "WriteRequest",
     "Writer",
     "abi",
+    "describe",
+    "register",
+    "schemes",
+    "unregister",
 ]
