@@ -1,0 +1,185 @@
+"""The backend for local and mounted files."""
+
+import errno
+import mmap
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from warmfs.errors import UnsupportedError, os_error
+from warmfs.filesystems.posix import _reader
+from warmfs.filesystems.posix._locks import hold
+from warmfs.filesystems.posix._temporary import is_temporary, sync_directory
+from warmfs.filesystems.posix._versions import Ticks
+from warmfs.filesystems.posix._writer import PosixWriter
+from warmfs.plugins import (
+    Backend,
+    Capability,
+    FileStat,
+    ListRequest,
+    Page,
+    ReadRequest,
+    Sink,
+    WriteRequest,
+)
+
+# Programs delete and move files that they themselves keep locked, so these wait only so long.
+_COURTESY_SECONDS = 1.0
+
+
+class PosixBackend(Backend):
+    """With `auto_mkdir`, a write, copy or rename creates the directories above its target."""
+
+    capabilities = (
+        Capability.WRITE
+        | Capability.APPEND
+        | Capability.CONDITIONAL_WRITE
+        | Capability.DIRECTORIES
+        | Capability.COPY
+        | Capability.RENAME
+        | Capability.MEMORY_REGION
+        | Capability.LOCAL
+    )
+    writer_class = PosixWriter
+    root = "/"
+
+    def __init__(self, auto_mkdir: bool = False, **unknown: Any) -> None:
+        if unknown:
+            raise ValueError(f"local files have no option {', '.join(map(repr, sorted(unknown)))}")
+        self._auto_mkdir = auto_mkdir
+        self._reader = _reader.Reader(Ticks())
+
+    def identity(self) -> str:
+        return f"{os.geteuid()}:{os.getegid()}:{sorted(set(os.getgroups()))}"
+
+    @classmethod
+    def normalize(cls, path: str) -> str:
+        if path.startswith("~"):
+            path = os.path.expanduser(path)
+        if not path.startswith("/"):
+            path = f"{os.getcwd()}/{path}"
+        if "//" not in path and "/." not in path:
+            return path.rstrip("/") or "/"
+        # ".." stays: after a symbolic link, it does not lead to the directory written before it.
+        return "/" + "/".join(name for name in path.split("/") if name not in ("", "."))
+
+    def stat(self, path: str, revision: str | None = None) -> FileStat:
+        return self._reader.stat(path)
+
+    def list(self, request: ListRequest) -> Page:
+        with os.scandir(request.path) as scan:
+            found = [
+                entry
+                for entry in scan
+                if entry.name.startswith(request.prefix)
+                and entry.name > (request.token or "")
+                and not is_temporary(entry.name)
+            ]
+        token = None
+        if request.limit and len(found) > request.limit:
+            found = sorted(found, key=lambda entry: entry.name)[: request.limit]
+            token = found[-1].name
+        return Page([described for entry in found if (described := _describe(entry))], token)
+
+    def read(self, request: ReadRequest, sink: Sink) -> None:
+        self._reader.read(request, sink)
+
+    def open_writer(self, request: WriteRequest) -> PosixWriter:
+        self._make_parents(request.path)
+        return PosixWriter(request, self.retry.deadline)
+
+    def delete(self, path: str, revision: str | None = None) -> None:
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            raise os_error(errno.EISDIR, path)  # Systems differ on what unlink says.
+        with _between_commits(path):
+            os.unlink(path)
+
+    def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
+        os.mkdir(path, options.get("mode", 0o777))
+
+    def remove_directory(self, path: str) -> None:
+        try:
+            os.rmdir(path)
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY:
+                raise
+            # Listings leave out temporary files, so nobody else would remove what a kill left.
+            names = os.listdir(path)
+            if not all(map(is_temporary, names)):
+                raise
+            for name in names:
+                with suppress(FileNotFoundError):
+                    os.unlink(os.path.join(path, name))
+            os.rmdir(path)
+
+    def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
+        with _reader.open_regular(source.path, source.version) as (descriptor, status):
+            if target.mode == "overwrite" and target.if_version is None:
+                with suppress(OSError):
+                    if os.path.samestat(status, os.stat(target.path)):
+                        return
+            _, content = self._reader.pinned(source.path, descriptor, status, source.version)
+            writer = self.open_writer(target)
+            try:
+                if content is None:
+                    writer.copy_from(descriptor, status.st_size)
+                    _reader.require_unchanged(source.path, descriptor, status)
+                else:
+                    writer.write(memoryview(content))
+                writer.commit()
+            finally:
+                writer.abort()
+
+    def rename(self, source: str, target: str) -> None:
+        os.lstat(source)
+        self._make_parents(target)
+        try:
+            with _between_commits(source, target):
+                os.replace(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            raise UnsupportedError(f"{source!r} and {target!r} are on different mounts") from None
+        for directory in {os.path.dirname(source), os.path.dirname(target)}:
+            sync_directory(directory)
+
+    def map_region(self, path: str) -> memoryview:
+        with _reader.open_regular(path) as (descriptor, status):
+            if _reader.size_is_false(descriptor, status):
+                raise UnsupportedError(
+                    f"{path!r} cannot be mapped: its size is not what it reports"
+                )
+            if not status.st_size:
+                return memoryview(b"")
+            return memoryview(mmap.mmap(descriptor, status.st_size, access=mmap.ACCESS_READ))
+
+    def _make_parents(self, path: str) -> None:
+        if self._auto_mkdir:
+            with suppress(FileExistsError):  # A file is in the way, as the next step will say.
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+
+
+def _describe(entry: os.DirEntry[str]) -> FileStat | None:
+    """None if the entry has gone. A link that leads nowhere is described as itself."""
+    try:
+        status, destination = entry.stat(follow_symlinks=False), None
+        if stat.S_ISLNK(status.st_mode):
+            destination = os.readlink(entry.path)
+            with suppress(OSError):
+                status = entry.stat()
+    except FileNotFoundError:
+        return None
+    return _reader.describe(entry.path, status, destination)
+
+
+@contextmanager
+def _between_commits(*paths: str) -> Iterator[None]:
+    """Keep out of the gap between a writer's check of one of these files and its rename."""
+    with ExitStack() as locks:
+        for path in sorted(set(paths)):
+            with suppress(OSError):
+                if stat.S_ISREG(os.lstat(path).st_mode):
+                    locks.enter_context(hold(path, os.O_RDONLY, _COURTESY_SECONDS))
+        yield
