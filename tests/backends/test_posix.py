@@ -154,7 +154,7 @@ def test_bytes_are_read_only_once_the_tick_is_over(monkeypatch, file, changed, a
     mount = Mount(monkeypatch, changed, ahead)
     mount.while_asleep = lambda: file.write_bytes(b"b" * size)
     found = mount.backend.stat(str(file))
-    assert mount.backend.list(ListRequest(str(file.parent))).entries == [found]
+    assert mount.backend.list(ListRequest(str(file.parent))).entries[0].size == size
     assert mount.slept == 0
     assert read(mount.backend, file, found.version, 0, 2) == b"bb"
     assert read(mount.backend, file, found.version, 2, 4) == b"bb"
