@@ -88,6 +88,8 @@ class RangeReader:
         match = _CONTENT_RANGE.fullmatch(head.headers.get("content-range", ""))
         if head.status == 200:
             stat = self._identify(head, int(length) if framed else None)
+        elif head.status == 416 and request.start == 0:
+            stat = self._identify(head, 0)
         else:
             stat = self._identify(head, int(match[3]) if match and match[3] != "*" else None)
         if request.version is not None and stat.version != request.version:

@@ -1,0 +1,194 @@
+"""Appends: upload a temporary object, then compose the file with it."""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from warmfs._checksums import CRCS, crc32c
+from warmfs.errors import FileChangedError, TransientError, changed
+from warmfs.filesystems._parts import Part
+from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited
+from warmfs.filesystems.gcs._download import Downloader
+from warmfs.filesystems.gcs._options import Attributes
+from warmfs.filesystems.gcs._resources import (
+    APPEND_LOG,
+    Resource,
+    decode_crc,
+    encode_crc,
+    object_route,
+    object_stat,
+    split,
+)
+from warmfs.filesystems.gcs._target import Target
+from warmfs.filesystems.gcs._upload import ObjectUpload
+from warmfs.plugins import FileStat, ReadRequest
+
+_log = logging.getLogger("warmfs.gcs")
+
+# Appends that an object remembers: under 2 KiB of the 8 that its metadata may take.
+_LOG_LENGTH = 48
+
+
+class _Digest:
+    wanted = True
+    crc = size = 0
+
+    def begin(self, stat: FileStat) -> None:
+        pass
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.crc = crc32c(data, self.crc)
+        self.size += len(data)
+
+
+class AppendUpload:
+    """The `Upload` that adds to an object.
+
+    Each compose requires the generation that it extends, so only one append wins each, and the
+    losers try again. The winner notes that generation and a random name of its own in the object's
+    metadata. After a lost reply this tells who won, even among appends of the same bytes.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._client = target.client
+        self._name = secrets.token_hex(8)
+        self._temporary = f"{target.path.rpartition('/')[0]}/.warmfs-append-{self._name}"
+        self._upload: ObjectUpload | None = None
+
+    def put(self, part: Part) -> None:
+        base = self._client.retry.call(self._base)
+        if base is not None and not part.size:
+            return
+        if base is None:
+            with suppress(FileExistsError):
+                attributes = self._target.attributes.typed(self._target.path)
+                target = replace(self._target, attributes=attributes, generation=ABSENT)
+                return ObjectUpload(target).put(part)
+            return self.put(part)
+        upload = self._stage(base)
+        self._append(lambda: upload.put(part), part.size, part.crc)
+
+    def begin(self) -> bool:
+        self._upload = self._stage(self._client.retry.call(self._base))
+        return self._upload.begin()
+
+    def put_part(self, part: Part) -> str:
+        assert self._upload is not None
+        return self._upload.put_part(part)
+
+    def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
+        upload = self._upload
+        assert upload is not None
+        self._append(lambda: upload.complete(receipts, size, crc), size, crc)
+
+    def cancel(self) -> None:
+        if self._upload is not None:
+            self._upload.cancel()
+
+    def _look(self) -> Resource | None:
+        response = self._client.look_up(self._target.path)
+        return (
+            None if response.status == 404 else self._client.resource(response, self._target.path)
+        )
+
+    def _base(self) -> Resource | None:
+        return self._required(self._look())
+
+    def _required(self, base: Resource | None) -> Resource | None:
+        if self._target.generation not in (None, _generation(base)):
+            raise changed(self._target.path)
+        return base
+
+    def _key(self, base: Resource | None) -> str | None:
+        """An append must not move the file to another encryption key unasked."""
+        current = (base or {}).get("kmsKeyName", "").partition("/cryptoKeyVersions/")[0]
+        return self._target.attributes.kms_key_name or current or None
+
+    def _stage(self, base: Resource | None) -> ObjectUpload:
+        fields = {"contentType": "application/octet-stream"}
+        if base is not None and "storageClass" in base:
+            fields["storageClass"] = base["storageClass"]  # Sources must all have the same.
+        attributes = Attributes(fields, kms_key_name=self._key(base))
+        return ObjectUpload(Target(self._client, self._temporary, attributes))
+
+    def _append(self, publish_temporary: Callable[[], None], size: int, crc: int) -> None:
+        unanswered: list[Resource | None] = []
+
+        def attempt() -> None:
+            base = self._look()
+            if any(self._won(earlier, base, size, crc) for earlier in unanswered):
+                return
+            unanswered[:] = [old for old in unanswered if _generation(old) == _generation(base)]
+            unanswered.append(self._required(base))
+            applied = self._compose(base, size, crc)
+            unanswered.pop()
+            if not applied:
+                raise TransientError(f"another writer got to {self._target.path!r} first")
+
+        try:
+            publish_temporary()
+            self._client.retry.call(attempt)
+        finally:
+            try:
+                delete(self._client, self._temporary)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                _log.warning("could not remove %r: %s", self._temporary, error)
+
+    def _compose(self, base: Resource | None, size: int, crc: int) -> bool:
+        """False if the object is no longer `base`."""
+        path, attributes = self._target.path, self._target.attributes
+        sources = [{"name": split(self._temporary)[1]}]
+        if base is None:
+            fields = inherited({}, attributes.typed(path))
+        else:
+            fields = inherited(base, attributes)
+            sources.insert(0, {"name": split(path)[1], "generation": base["generation"]})
+            if "crc32c" in base:
+                whole = CRCS["crc32c"].combine(decode_crc(base["crc32c"]), crc, size)
+                fields["crc32c"] = encode_crc(whole)
+        entries = [*_entries(base), f"{_generation(base)}:{self._name}"]
+        fields["metadata"][APPEND_LOG] = " ".join(entries[-_LOG_LENGTH:])
+        query = {
+            "ifGenerationMatch": _generation(base),
+            "ifMetagenerationMatch": None if base is None else base.get("metageneration"),
+            "destinationPredefinedAcl": attributes.acl,
+            "kmsKeyName": self._key(base),
+        }
+        body = {"sourceObjects": sources, "destination": fields}
+        response = self._client.send("POST", f"{object_route(path)}/compose", query, body)
+        if response.status in (404, 412):
+            return False
+        self._client.check(response, path)
+        return True
+
+    def _won(self, base: Resource | None, now: Resource | None, size: int, crc: int) -> bool:
+        """Whether the unanswered attempt to extend `base` is part of what is there `now`."""
+        if now is None or _generation(now) == _generation(base):
+            return False
+        entries = _entries(now)
+        if f"{_generation(base)}:{self._name}" in entries:
+            return True
+        if any(entry.startswith(f"{_generation(base)}:") for entry in entries):
+            return False
+        # Another tool has dropped the log, or it has moved on. The bytes are the best evidence.
+        start, digest = int(base["size"]) if base else 0, _Digest()
+        version = object_stat(self._target.path, now).version
+        try:
+            request = ReadRequest(self._target.path, start, start + size, version)
+            Downloader(self._client).read(request, digest)
+        except FileChangedError as error:
+            raise TransientError(str(error)) from None
+        return (digest.size, digest.crc) == (size, crc)
+
+
+def _generation(resource: Resource | None) -> str:
+    return ABSENT if resource is None else str(resource["generation"])
+
+
+def _entries(resource: Resource | None) -> list[str]:
+    return str(((resource or {}).get("metadata") or {}).get(APPEND_LOG, "")).split()

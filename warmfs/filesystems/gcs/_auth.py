@@ -1,0 +1,131 @@
+"""Access tokens: fetched on first use, and renewed by one thread for all."""
+
+import copy
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC
+from typing import Any, NamedTuple
+
+from warmfs._fork import reset_after_fork
+from warmfs.filesystems.gcs._options import Options
+
+_log = logging.getLogger("warmfs.gcs")
+
+# The metadata server hands out the same token until 300 s before its end.
+_EARLY_SECONDS = 225.0
+_PAUSE_SECONDS = 10.0
+
+
+class _Token(NamedTuple):
+    headers: Mapping[str, str]
+    renew_at: float = math.inf
+    expires_at: float = math.inf
+
+
+class Authorizer:
+    def __init__(self, options: Options, clock: Callable[[], float] = time.time) -> None:
+        self._options = options
+        self._clock = clock
+        self._project = options.project
+        self._failure: OSError | None = None
+        self.credentials: Any = None
+        """google-auth's, once `headers` has been called."""
+        match options.principal.kind:
+            case "anonymous":
+                self._token = _Token({})
+            case "bearer":
+                self._token = _Token({"authorization": f"Bearer {options.principal.value}"})
+            case _:
+                self._token = _Token({}, -math.inf, -math.inf)
+        self._after_fork()
+        reset_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()  # Held while a token is fetched.
+
+    def headers(self, seconds: float) -> Mapping[str, str]:
+        """What a request must carry. Empty if it is anonymous."""
+        token = self._token
+        now = self._clock()
+        if now < token.renew_at or (now < token.expires_at and self._lock.locked()):
+            return token.headers
+        return self._renew(token, seconds, rejected=False)
+
+    def replace(self, rejected: Mapping[str, str], seconds: float) -> Mapping[str, str] | None:
+        """Headers to use instead of those that got a 401, if there can be any."""
+        token = self._token
+        if self.credentials is None:
+            return None
+        if token.headers is not rejected:
+            return token.headers
+        return self._renew(token, seconds, rejected=True)
+
+    def project(self, seconds: float) -> str:
+        """The project to bill or to keep buckets in, or "" if none is known."""
+        if not self._project:
+            principal = self._options.principal
+            info = principal.value if principal.kind == "info" else {}
+            self._project = (
+                os.environ.get("GOOGLE_CLOUD_PROJECT")
+                or os.environ.get("GCLOUD_PROJECT")
+                or info.get("project_id")
+                or getattr(principal.value, "project_id", None)
+                or (self._ambient_project(seconds) if principal.ambient else None)
+                or info.get("quota_project_id")
+                or ""
+            )
+        return self._project
+
+    def _ambient_project(self, seconds: float) -> str | None:
+        from warmfs.filesystems.gcs import _google_auth
+
+        if not self.headers(seconds):
+            return None
+        with _google_auth.token_requests(self._options, seconds) as request:
+            return _google_auth.default_project(request)
+
+    def _renew(self, old: _Token, seconds: float, rejected: bool) -> Mapping[str, str]:
+        earlier_failure = self._failure
+        with self._lock:
+            if self._token is not old:
+                return self._token.headers
+            if self._failure is not earlier_failure and self._failure is not None:
+                raise copy.copy(self._failure)  # It came while this thread was waiting.
+            try:
+                self._token = self._fetch(old, seconds)
+            except OSError as error:
+                now = self._clock()
+                if rejected or now >= old.expires_at:
+                    self._failure = copy.copy(error)
+                    raise
+                _log.warning("going on with the old token: %s", error)
+                self._token = old._replace(renew_at=min(now + _PAUSE_SECONDS, old.expires_at))
+            return self._token.headers
+
+    def _fetch(self, old: _Token, seconds: float) -> _Token:
+        from warmfs.filesystems.gcs import _google_auth
+
+        with _google_auth.token_requests(self._options, seconds) as request:
+            if self.credentials is None:
+                self.credentials = _google_auth.load_credentials(self._options, request)
+            if self.credentials is None:
+                _log.info("no Google credentials were found, so requests are anonymous")
+                return _Token({})
+            # The user's own object may have been refreshed elsewhere.
+            if not self.credentials.valid or self._applied() == old.headers:
+                self.credentials.refresh(request)
+        expiry = self.credentials.expiry
+        if expiry is None:
+            return _Token(self._applied())
+        end = expiry.replace(tzinfo=UTC).timestamp()
+        early = min(_EARLY_SECONDS, (end - self._clock()) / 2)
+        return _Token(self._applied(), end - early, end)
+
+    def _applied(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        self.credentials.apply(headers)
+        return headers

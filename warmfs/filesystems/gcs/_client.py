@@ -1,0 +1,138 @@
+"""Authorised requests to one endpoint, and the errors that they end in."""
+
+import errno
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+from urllib.parse import quote
+
+from warmfs.errors import ChecksumError
+from warmfs.filesystems._http import Body, Response, Transport
+from warmfs.filesystems.gcs._auth import Authorizer
+from warmfs.filesystems.gcs._options import Options
+from warmfs.filesystems.gcs._principal import LOG_IN
+from warmfs.filesystems.gcs._resources import Resource, object_route
+from warmfs.plugins import Retry
+
+R = TypeVar("R", bound=Response | None)
+
+Query = Mapping[str, str | int | None]
+"""Parameters that are None are left out."""
+
+_XML_MESSAGE = re.compile(r"<(?:Code|Message|Details)>([^<]*)")
+_BAD_CHECKSUM = re.compile(r"BadDigest|crc32c.*(n.t|not) match", re.IGNORECASE | re.DOTALL)
+
+
+class Client:
+    """Each call is one attempt, repeated only for a token that the store has rejected."""
+
+    def __init__(self, options: Options, retry: Callable[[], Retry]) -> None:
+        self.options = options
+        self.authorizer = Authorizer(options)
+        proxies = dict.fromkeys(("http", "https"), options.proxy) if options.proxy else None
+        self.transport = Transport(options.ca_bundle or True, proxies)
+        self._retry = retry
+
+    @property
+    def retry(self) -> Retry:
+        return self._retry()
+
+    @property
+    def patience(self) -> float:
+        return min(self._retry().deadline, self.options.requests_timeout, 30.0)
+
+    def project(self, purpose: str) -> str:
+        if project := self.authorizer.project(self.patience):
+            return project
+        if not self.authorizer.headers(self.patience):
+            return "<none>"  # What Google's client tells an emulator. The store itself says 401.
+        raise OSError(errno.EINVAL, f"{purpose} needs a project: pass project=")
+
+    def payer(self) -> str | None:
+        payer = self.options.requester_pays
+        if payer is True and not (payer := self.authorizer.project(self.patience)):
+            raise OSError(errno.EINVAL, "requester_pays needs a project to bill: pass project=")
+        return payer or None
+
+    def target(self, route: str, query: Query) -> str:
+        """The URL without the endpoint."""
+        pairs = [
+            f"{name}={quote(str(value), safe='')}" if value != "" else name
+            for name, value in {"userProject": self.payer(), **query}.items()
+            if value is not None
+        ]
+        return f"{route}?{'&'.join(pairs)}" if pairs else route
+
+    def authorized(self, send: Callable[[Mapping[str, str]], R]) -> R:
+        """Call `send` with the credentials' headers, and once more if they were out of date."""
+        headers = self.authorizer.headers(self.patience)
+        response = send(headers)
+        if response is not None and response.status == 401:
+            fresh = self.authorizer.replace(headers, self.patience)
+            if fresh is not None:
+                return send(fresh)
+        return response
+
+    def send(
+        self,
+        method: str,
+        route: str,
+        query: Query | None = None,
+        body: Body | Resource | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
+        """Return the reply, whatever its status, or raise `TransientError`."""
+        url = self.options.endpoint + self.target(route, query or {})
+        extra = dict(headers or {})
+        if isinstance(body, dict):
+            extra["Content-Type"] = "application/json; charset=UTF-8"
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        return self.authorized(
+            lambda auth: self.transport.request(
+                method, url, {**auth, **extra}, data, deadline=self.patience
+            )
+        )
+
+    def resource(self, response: Response, path: str) -> Resource:
+        """The JSON of a successful reply, or else its error."""
+        self.check(response, path)
+        try:
+            resource = json.loads(response.body)
+        except ValueError:
+            resource = None
+        if not isinstance(resource, dict):
+            endpoint = self.options.endpoint
+            raise OSError(errno.EPROTO, f"{endpoint} did not answer in Cloud Storage's JSON", path)
+        return resource
+
+    def look_up(self, path: str, revision: str | None = None) -> Response:
+        return self.send("GET", object_route(path), {"generation": revision})
+
+    def check(self, response: Response, path: str) -> None:
+        if not response.ok:
+            raise self.error(response, path)
+
+    def error(self, response: Response, path: str) -> OSError:
+        detail = _explanation(response.body)
+        if response.status == 400 and _BAD_CHECKSUM.search(detail):
+            return ChecksumError(f"the store received other bytes than were sent for {path!r}")
+        if response.status == 400 and "requester pays" in detail.lower():
+            detail = "the bucket bills its readers; pass requester_pays=True and project="
+            response = response._replace(status=403)
+        elif response.status in (401, 403) and self.fell_back_to_anonymous:
+            detail = f"no Google credentials were found, and the bucket is not public. {LOG_IN}"
+        return response.error(path, detail)
+
+    @property
+    def fell_back_to_anonymous(self) -> bool:
+        return self.options.principal.optional and self.authorizer.credentials is None
+
+
+def _explanation(body: bytes) -> str:
+    text = body[:8192].decode(errors="replace")
+    try:
+        text = str(json.loads(text)["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        text = " ".join(_XML_MESSAGE.findall(text)) or text
+    return re.sub(r"(upload_?id\W{1,3})[\w-]+", r"\1...", text, flags=re.IGNORECASE)

@@ -1,0 +1,136 @@
+"""Parts in parallel, through the XML API's multipart upload."""
+
+import errno
+import html
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from warmfs.errors import ChecksumError, TransientError
+from warmfs.filesystems._http import Body, Response
+from warmfs.filesystems._parts import Part
+from warmfs.filesystems.gcs._changes import persist, sight
+from warmfs.filesystems.gcs._client import Client, Query
+from warmfs.filesystems.gcs._options import ACLS
+from warmfs.filesystems.gcs._resources import encode_crc, escape, header_crc, split
+from warmfs.filesystems.gcs._target import Target
+
+_HEADERS = {
+    "cacheControl": "Cache-Control",
+    "contentDisposition": "Content-Disposition",
+    "contentEncoding": "Content-Encoding",
+    "contentLanguage": "Content-Language",
+    "contentType": "Content-Type",
+    "customTime": "x-goog-custom-time",
+    "storageClass": "x-goog-storage-class",
+}
+
+
+def send_intact(client: Client, path: str, send: Callable[[], Response]) -> Response:
+    """Send again, twice at most, what the store found damaged on arrival."""
+    for _ in range(3):
+        response = send()
+        if response.ok or not isinstance(client.error(response, path), ChecksumError):
+            break
+    return response
+
+
+class Multipart:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._client = target.client
+        self._upload_id = ""
+
+    def begin(self) -> bool:
+        """False if this route cannot carry the write, or the store refuses it."""
+        headers = self._headers()
+        if self._target.generation is not None or headers is None:
+            return False  # The XML API takes no preconditions on multipart uploads.
+        response = self._client.retry.call(
+            lambda: self._send("POST", {"uploads": ""}, b"", headers)
+        )
+        match = re.search(rb"<UploadId>([^<]+)</UploadId>", response.body)
+        if response.ok and match:
+            self._upload_id = html.unescape(match[1].decode())
+        return bool(self._upload_id)
+
+    def put_part(self, part: Part) -> str:
+        query: Query = {"partNumber": part.number}
+        headers = {"x-goog-hash": f"crc32c={encode_crc(part.crc)}"}
+
+        def attempt() -> str:
+            response = send_intact(
+                self._client,
+                self._target.path,
+                lambda: self._send("PUT", query, part.pieces, headers),
+            )
+            self._check(response)
+            if header_crc(response) not in (None, part.crc) or "etag" not in response.headers:
+                raise TransientError(f"a part of {self._target.path!r} did not arrive intact")
+            return response.headers["etag"]
+
+        return persist(self._client.retry, attempt)
+
+    def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
+        parts = "".join(
+            f"<Part><PartNumber>{number}</PartNumber><ETag>{html.escape(etag, False)}</ETag></Part>"
+            for number, etag in enumerate(receipts, 1)
+        )
+        body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+        path, began, attempts = self._target.path, time.monotonic(), 0
+
+        def attempt() -> None:
+            nonlocal attempts
+            attempts += 1
+            response = self._send("POST", {}, body, {"Content-Type": "application/xml"})
+            if response.status == 404 and attempts > 1:
+                # An upload completes only once, so a repeat cannot replace a newer object. Nobody
+                # else knows its id, so an earlier attempt has ended it, or is about to.
+                try:
+                    seen = sight(self._client, path, began)
+                except PermissionError:
+                    return
+                if seen.resource is None or not seen.maybe_since:
+                    raise TransientError(f"the upload of {path!r} has ended, but does not show")
+                return
+            self._check(response)
+            if b"<Error>" in response.body:
+                raise TransientError(f"the store could not assemble {path!r}")
+            if header_crc(response) not in (None, crc):
+                raise self._target.damaged()
+
+        self._client.retry.call(attempt)
+
+    def cancel(self) -> None:
+        response = self._client.retry.call(lambda: self._send("DELETE", {}, None, {}))
+        if response.status != 404:
+            self._check(response)
+
+    def _check(self, response: Response) -> None:
+        if response.status == 404:
+            raise OSError(errno.EIO, "the store has dropped the upload", self._target.path)
+        self._target.check(response)
+
+    def _send(
+        self, method: str, query: Query, body: Body | None, headers: Mapping[str, str]
+    ) -> Response:
+        path = self._target.path
+        route = "".join(f"/{escape(name, path)}" for name in split(path))
+        query = {**query, "uploadId": self._upload_id or None}
+        return self._client.send(method, route, query, body, headers)
+
+    def _headers(self) -> dict[str, str] | None:
+        """The attributes as headers, or None if headers would alter them."""
+        attributes = self._target.attributes
+        fields = dict(attributes.fields)
+        metadata = fields.pop("metadata", {})
+        headers = {_HEADERS[name]: value for name, value in fields.items() if value is not None}
+        headers |= {f"x-goog-meta-{key}": value for key, value in metadata.items()}
+        if attributes.acl:
+            headers["x-goog-acl"] = ACLS[attributes.acl]
+        if attributes.kms_key_name:
+            headers["x-goog-encryption-kms-key-name"] = attributes.kms_key_name
+        plain = all(re.fullmatch(r"[a-z0-9._-]+", key) for key in metadata) and all(
+            re.fullmatch(r"[!-~]([ -~]*[!-~])?", value) for value in headers.values()
+        )
+        return headers if plain else None

@@ -1,0 +1,111 @@
+"""One stream of bytes through a resumable upload session."""
+
+import errno
+import re
+from collections.abc import Sequence
+from urllib.parse import parse_qsl, urlsplit
+
+from warmfs.errors import TransientError
+from warmfs.filesystems._http import Response
+from warmfs.filesystems.gcs._changes import persist
+from warmfs.filesystems.gcs._resources import encode_crc
+from warmfs.filesystems.gcs._target import Target
+
+# Every chunk but the last is a multiple of this.
+_QUANTUM = 256 * 1024
+
+
+class Session:
+    """The store knows how far a session got, so it also knows whether a lost reply was a success.
+
+    That makes this the route for every write with a precondition, however small.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._client = client = target.client
+        query = {**target.query(target.generation), "uploadType": "resumable"}
+        headers = {"X-Upload-Content-Type": target.attributes.fields["contentType"]}
+        response = client.retry.call(
+            lambda: client.send("POST", target.route, query, target.resource(), headers)
+        )
+        target.check(response)
+        # Only the query is taken, so that bytes and tokens go to no host but the user's endpoint.
+        self._query = dict(parse_qsl(urlsplit(response.headers.get("location", "")).query))
+        if "upload_id" not in self._query:
+            raise OSError(errno.EPROTO, "the store did not open an upload session", target.path)
+        self._stored = 0
+        self._held: list[memoryview] = []  # What follows the stored bytes.
+        self._unsure = False
+
+    def add(self, pieces: Sequence[memoryview]) -> None:
+        """Send these bytes, except for a copied remainder that keeps the last chunk non-empty."""
+        self._held += pieces
+        while self._unsent() > _QUANTUM:
+            if persist(self._client.retry, lambda: self._step(None)) is not None:
+                raise OSError(errno.EPROTO, "the store ended an upload early", self._target.path)
+        self._held = [memoryview(b"".join(self._held))]
+
+    def finish(self, pieces: Sequence[memoryview], crc: int) -> None:
+        self._held += pieces
+        size = self._stored + self._unsent()
+        response = None
+        while response is None:
+            response = persist(self._client.retry, lambda: self._step(crc))
+        self._target.verify(response, size, crc)
+
+    def cancel(self) -> None:
+        client = self._client
+        response = client.retry.call(lambda: client.send("DELETE", self._target.route, self._query))
+        if response.status not in (404, 410, 499):  # 499 is how the store says "cancelled".
+            client.check(response, self._target.path)
+
+    def _unsent(self) -> int:
+        return sum(map(len, self._held))
+
+    def _step(self, crc: int | None) -> Response | None:
+        """Make progress, and return the last reply once there is one. `crc` ends the file."""
+        before = self._stored
+        headers = {} if crc is None else {"X-Goog-Hash": f"crc32c={encode_crc(crc)}"}
+        if self._unsure:
+            response = self._put({"Content-Range": "bytes */*"}, [])
+            if response is not None or self._stored > before:
+                return response
+        count = self._unsent()
+        total = self._stored + count
+        if crc is None:
+            count = (count - 1) // _QUANTUM * _QUANTUM
+        span = f"{self._stored}-{self._stored + count - 1}" if count else "*"
+        headers["Content-Range"] = f"bytes {span}/{'*' if crc is None else total}"
+        response = self._put(headers, _cut(self._held, count)[0])
+        if response is None and self._stored == before:
+            raise TransientError(f"the store kept nothing of a chunk of {self._target.path!r}")
+        return response
+
+    def _put(self, headers: dict[str, str], body: Sequence[memoryview]) -> Response | None:
+        target = self._target
+        self._unsure = True
+        response = self._client.send("PUT", target.route, self._query, body, headers)
+        self._unsure = False
+        if response.status in (404, 410):
+            raise OSError(errno.EIO, "the store has dropped the upload session", target.path)
+        if response.status != 308:
+            target.check(response)
+            return response
+        match = re.fullmatch(r"bytes=0-(\d+)", response.headers.get("range", ""))
+        gained = (int(match[1]) + 1 if match else 0) - self._stored
+        if not 0 <= gained <= self._unsent():
+            raise OSError(errno.EPROTO, "the store has lost its place in an upload", target.path)
+        self._stored += gained
+        self._held = _cut(self._held, gained)[1]
+        return None
+
+
+def _cut(pieces: Sequence[memoryview], count: int) -> tuple[list[memoryview], list[memoryview]]:
+    """The first `count` bytes, and the rest."""
+    head, tail = [], []
+    for piece in pieces:
+        head.append(piece[:count])
+        tail.append(piece[count:])
+        count = max(0, count - len(piece))
+    return list(filter(None, head)), list(filter(None, tail))
