@@ -11,6 +11,7 @@ import ssl
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -44,7 +45,8 @@ class Listener:
         self.up = Lane(link) if link else None
         self._socket = sock
         self._tls = tls
-        self._open: dict[socket.socket, threading.Thread] = {}
+        self._open: set[socket.socket] = set()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._acceptor = threading.Thread(target=self._accept, name="gcs-server", daemon=True)
         self._acceptor.start()
         self._serving = True
@@ -60,12 +62,11 @@ class Listener:
             socket.create_connection(self._socket.getsockname(), timeout=1).close()
         self._acceptor.join()
         self._socket.close()
-        remaining = self._open.copy()
-        for sock in remaining:
+        for sock in self._open.copy():
             with suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
         deadline = time.monotonic() + 1  # A fault's callback may never return.
-        for thread in remaining.values():
+        for thread in list(self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _accept(self) -> None:
@@ -85,7 +86,8 @@ class Listener:
             thread = threading.Thread(
                 target=self._converse, args=(sock, next(numbers)), name="gcs-server", daemon=True
             )
-            self._open[sock] = thread
+            self._open.add(sock)
+            self._threads.add(thread)
             thread.start()
 
     def _converse(self, sock: socket.socket, number: int) -> None:
@@ -93,7 +95,7 @@ class Listener:
             with suppress(OSError, EOFError):  # Clients hang up whenever they like.
                 _Connection(self, sock, number).run()
         finally:
-            del self._open[sock]
+            self._open.discard(sock)
             sock.close()
 
     def _after_fork(self) -> None:
@@ -216,6 +218,8 @@ class _Connection:
             self._write(request, piece, len(piece))
         if fault.hang_after is not None and pause < size:
             self._listener.service.hang(fault)
+            if self._listener.service.closing.is_set():
+                return False
         for piece in _pieces(body, pause, stop, step):
             self._wait(lane, len(piece))
             self._write(request, piece, len(piece))
