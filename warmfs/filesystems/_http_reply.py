@@ -86,7 +86,8 @@ class RangeReader:
         # With chunked framing, libcurl does not hold the body to a stated length.
         framed = length.isdecimal() and "transfer-encoding" not in head.headers
         match = _CONTENT_RANGE.fullmatch(head.headers.get("content-range", ""))
-        if head.status == 200:
+        whole = head.status == 200 and "content-range" not in head.headers
+        if whole:
             stat = self._identify(head, int(length) if framed else None)
         elif head.status == 416 and request.start == 0:
             stat = self._identify(head, 0)
@@ -97,7 +98,7 @@ class RangeReader:
 
         wanted = max(0, min(request.stop, stat.size) - request.start)
         first, stop = 0, stat.size
-        if wanted and (head.status != 200 or "content-range" in head.headers):
+        if wanted and not whole:
             if head.status == 416 or not match or not match[1]:
                 raise self._wrong(head)
             first, stop = int(match[1]), min(int(match[2]) + 1, stat.size)

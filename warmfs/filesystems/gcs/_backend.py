@@ -13,7 +13,9 @@ from warmfs.errors import not_found, os_error
 from warmfs.filesystems._parts import Part, PartWriter
 from warmfs.filesystems.gcs import _changes
 from warmfs.filesystems.gcs._append import AppendUpload
+from warmfs.filesystems.gcs._batch import delete_batch
 from warmfs.filesystems.gcs._client import Client, Query
+from warmfs.filesystems.gcs._copy import Copy
 from warmfs.filesystems.gcs._download import Downloader
 from warmfs.filesystems.gcs._options import Attributes, parse_options
 from warmfs.filesystems.gcs._resources import (
@@ -146,7 +148,7 @@ class GCSBackend(Backend):
         return PartWriter(ObjectUpload(target), CRCS["crc32c"])
 
     def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
-        _changes.copy(self._client, source, revision, target.path, *self._terms(target))
+        Copy(source, revision, Target(self._client, target.path, *self._terms(target))).run()
 
     def _terms(self, request: WriteRequest) -> tuple[Attributes, str | None]:
         """What a write sets, and the generation that it requires."""
@@ -162,7 +164,7 @@ class GCSBackend(Backend):
         _changes.delete(self._client, path, revision)
 
     def delete_many(self, paths: Sequence[str]) -> Mapping[str, OSError]:
-        return _changes.delete_batch(self._client, paths) if paths else {}
+        return delete_batch(self._client, paths) if paths else {}
 
     def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
         if "/" not in path:

@@ -91,7 +91,10 @@ class Downloader:
         response = self._client.look_up(request.path, request.revision)
         if response.status == 404 and request.version is not None:
             raise changed(request.path)
-        return object_stat(request.path, self._client.resource(response, request.path))
+        stat = object_stat(request.path, self._client.resource(response, request.path))
+        if request.version == EMPTY and not stat.size:
+            return replace(stat, version=EMPTY, partial=True)
+        return stat
 
     def _read_between_stats(self, request: ReadRequest, sink: Sink) -> None:
         """For emulators that ignore preconditions and do not say what they are sending.
@@ -99,8 +102,6 @@ class Downloader:
         Bytes are held back until a later stat shows that the version is still the same.
         """
         stat = self._stat(request)
-        if request.version == EMPTY and not stat.size:
-            stat = replace(stat, version=EMPTY)
         if request.version not in (None, stat.version):
             raise changed(request.path)
         stop = min(request.stop, stat.size)

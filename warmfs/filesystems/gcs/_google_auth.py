@@ -27,10 +27,12 @@ _PROBE_SECONDS = 2
 
 class _BoundedRequest(Request):
     seconds: float
+    settings: dict[str, Any]
+    """For `requests`, which lets the environment override those of a session."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs["timeout"] = min(kwargs.get("timeout") or self.seconds, self.seconds)
-        return super().__call__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return super().__call__(*args, **kwargs | self.settings)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -38,11 +40,12 @@ def token_requests(options: Options, seconds: float) -> Iterator[Request]:
     """A transport for google-auth. Its errors leave the block as `OSError`s."""
     # A session of its own each time: refreshes are rare, and a kept one would cross a fork.
     with requests.Session() as session:
-        session.verify = options.ca_bundle or True
-        if options.proxy:
-            session.proxies["https"] = options.proxy
         request = _BoundedRequest(session)
         request.seconds = seconds
+        request.settings = {
+            "verify": options.ca_bundle,
+            "proxies": {"https": options.proxy} if options.proxy else None,
+        }
         try:
             yield request
         except exceptions.GoogleAuthError as error:

@@ -1,0 +1,85 @@
+"""Drives a backend directly, as the layers above it do."""
+
+import random
+import subprocess
+import sys
+import textwrap
+import time
+
+from warmfs.filesystems.gcs import plugin
+from warmfs.plugins import ListRequest, ReadRequest, Retry, WriteRequest
+
+MIB = 1 << 20
+Backend = plugin.schemes["gs"]
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+class Collector:
+    wanted = True
+
+    def __init__(self):
+        self.stat = None
+        self.data = bytearray()
+
+    def begin(self, stat):
+        assert self.stat is None
+        self.stat = stat
+
+    def write(self, data):
+        assert self.stat is not None
+        self.data += data
+
+
+def connect(server, deadline=10, **options):
+    backend = Backend(
+        **{"token": "anon", "endpoint_url": server.url, "ca_bundle": server.ca_file, **options}
+    )
+    backend.retry = Retry(deadline, sleep=lambda seconds: time.sleep(min(seconds, 0.01)))
+    return backend
+
+
+def read(backend, path, start=0, stop=1 << 40, sink=None, **pins):
+    sink = sink or Collector()
+    backend.read(ReadRequest(path, start, stop, **pins), sink)
+    return sink
+
+
+def write(backend, path, data, mode="overwrite", if_version=None, **options):
+    writer = backend.open_writer(WriteRequest(path, mode, if_version, options))
+    try:
+        for start in range(0, len(data), 3_000_001):
+            writer.write(memoryview(data)[start : start + 3_000_001])
+        writer.commit()
+    except BaseException:
+        writer.abort()
+        raise
+
+
+def listing(backend, path, **request):
+    entries, token = [], None
+    while True:
+        page = backend.list(ListRequest(path, token=token, **request))
+        entries += page.entries
+        if (token := page.next_token) is None:
+            return sorted(entries, key=lambda entry: (entry.path, entry.is_dir))
+
+
+def kinds(server):
+    return [request.kind for request in server.requests]
+
+
+def run_script(source, *arguments, env=None):
+    """Run it in a fresh interpreter, require a clean and silent exit, and return its output."""
+    result = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(source)]
+        + [str(argument) for argument in arguments],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        env=env,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
