@@ -1,0 +1,274 @@
+"""The S3 backend. Paths are "bucket/key".
+
+The modules that need botocore are imported when a backend is built, not before.
+"""
+
+import errno
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from warmfs.errors import TransientError, not_found, os_error
+from warmfs.filesystems._parts import PartWriter
+from warmfs.filesystems.s3._errors import RefusalError
+from warmfs.filesystems.s3._objects import from_listing, split
+from warmfs.filesystems.s3._options import Params, parse_options, parse_params
+from warmfs.plugins import (
+    Backend,
+    Capability,
+    FileStat,
+    ListRequest,
+    Page,
+    ReadRequest,
+    Sink,
+    Writer,
+    WriteRequest,
+)
+
+_PAGE_ENTRIES = 1000
+_LONGEST_SIGNATURE_SECONDS = 7 * 24 * 3600
+_NOT_IN_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]")
+_SIGNED_METHODS = {
+    "GET": "get_object",
+    "HEAD": "head_object",
+    "PUT": "put_object",
+    "DELETE": "delete_object",
+}
+
+
+class S3Backend(Backend):
+    """Takes s3fs's options."""
+
+    capabilities = (
+        Capability.WRITE
+        | Capability.APPEND
+        | Capability.CONDITIONAL_WRITE
+        | Capability.MARKERS
+        | Capability.RECURSIVE_LIST
+        | Capability.REVISIONS
+        | Capability.COPY
+        | Capability.DELETE_MANY
+        | Capability.SIGN
+        | Capability.METADATA
+    )
+    writer_class = PartWriter
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            from warmfs.filesystems.s3 import _changes, _client, _reader
+        except ModuleNotFoundError as error:
+            if not (error.name or "").startswith("botocore"):
+                raise
+            raise ModuleNotFoundError(
+                "S3 needs boto3: pip install 'warmfs[s3]'", name=error.name
+            ) from None
+        self._changes = _changes
+        self._client = _client.Client(parse_options(options), lambda: self.retry)
+        self._reader = _reader.Reader(self._client)
+
+    def endpoint(self) -> str:
+        return self._client.endpoint
+
+    def identity(self) -> str:
+        # Each of these can decide whether the store lets a read through.
+        options = self._client.options
+        names = ("SSECustomerKey", "SSECustomerKeyMD5", "RequestPayer", "ExpectedBucketOwner")
+        values = [*map(options.params.get, names), options.config_kwargs.get("client_cert")]
+        return json.dumps([self._client.principal.name, *values], default=repr)
+
+    @classmethod
+    def split_revision(cls, path: str) -> tuple[str, str | None]:
+        name, mark, revision = path.rpartition("?versionId=")
+        return (name, revision or None) if mark else (path, None)
+
+    def stat(self, path: str, revision: str | None = None) -> FileStat:
+        bucket, key = split(path)
+        if key:
+            return self._reader.stat(path, revision)
+        if bucket:
+            try:
+                self._client.call("HeadBucket", path)
+            except PermissionError:
+                # HeadBucket cannot say who pays, so a requester-pays bucket refuses it.
+                if "RequestPayer" not in self._client.options.params:
+                    raise
+                self.list(ListRequest(path, limit=1))
+        return FileStat(path, is_dir=True)
+
+    def list(self, request: ListRequest) -> Page:
+        if not request.path:
+            return self._list_buckets(request)
+        bucket, key = split(request.path)
+        prefix = (key + "/" if key else "") + request.prefix
+        if bucket.endswith("--x-s3"):  # A directory bucket takes only whole directories.
+            prefix = prefix[: prefix.rfind("/") + 1]
+        params: Params = {"Prefix": prefix}
+        if not request.recursive:
+            params["Delimiter"] = "/"
+        if request.token:
+            params["ContinuationToken"] = request.token
+        if request.limit:
+            params["MaxKeys"] = min(request.limit, _PAGE_ENTRIES)
+        reply = self._client.call("ListObjectsV2", request.path, **params)
+        entries = [
+            FileStat(f"{bucket}/{entry['Prefix'].removesuffix('/')}", is_dir=True)
+            for entry in reply.get("CommonPrefixes", ())
+        ]
+        for entry in reply.get("Contents", ()):
+            path = f"{bucket}/{entry['Key']}"
+            is_marker = path.endswith("/")
+            entries.append(
+                FileStat(path[:-1], is_dir=True) if is_marker else from_listing(path, entry)
+            )
+        token = reply.get("NextContinuationToken") or None
+        if "IsTruncated" not in reply and not entries and "KeyCount" not in reply:
+            raise OSError(errno.EPROTO, "The reply is not an S3 listing", request.path)
+        if reply.get("IsTruncated") and token is None:
+            raise OSError(errno.EPROTO, "The store cut a listing short", request.path)
+        return Page(entries, token if reply.get("IsTruncated", True) else None)
+
+    def _list_buckets(self, request: ListRequest) -> Page:
+        # S3 refuses an unpaged request from an account that may have over 10,000 buckets.
+        params: Params = {"MaxBuckets": _PAGE_ENTRIES}
+        if request.token:
+            params["ContinuationToken"] = request.token
+        reply = self._client.call("ListBuckets", "", **params)
+        entries = [FileStat(bucket["Name"], is_dir=True) for bucket in reply.get("Buckets", ())]
+        return Page(entries, reply.get("ContinuationToken") or None)
+
+    def read(self, request: ReadRequest, sink: Sink) -> None:
+        self._require_key(request.path)
+        self._reader.read(request, sink)
+
+    def open_writer(self, request: WriteRequest) -> Writer:
+        self._require_key(request.path)
+        return self._changes.open_writer(self._client, request)
+
+    def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
+        self._require_key(source.path)
+        self._require_key(target.path)
+        self._changes.copy(self._client, source, target, revision)
+
+    def set_metadata(
+        self, path: str, changes: Mapping[str, str | None], options: Mapping[str, Any]
+    ) -> None:
+        self._require_key(path)
+        self._changes.set_metadata(self._client, path, dict(changes), dict(options))
+
+    def delete(self, path: str, revision: str | None = None) -> None:
+        self._require_key(path)
+        version: Params = {"VersionId": revision} if revision else {}
+        # S3 reports success for a missing key. A caller may have the right to delete but not to
+        # look, and a delete marker answers 405, so only a plain "not found" stops here.
+        try:
+            self._client.call("HeadObject", path, **version)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError | TransientError):
+                raise
+        self._delete(path, **version)
+
+    def _delete(self, path: str, **params: Any) -> None:
+        # Repeated here, since repeating the whole operation would find the object missing.
+        with suppress(FileNotFoundError):
+            self.retry.call(lambda: self._client.call("DeleteObject", path, **params))
+
+    def delete_many(self, paths: Sequence[str]) -> Mapping[str, OSError]:
+        batches: dict[str, dict[str, str]] = defaultdict(dict)
+        singly = []
+        for path in paths:
+            bucket, key = split(path)
+            if key and not _NOT_IN_XML.search(key):
+                batches[bucket][key] = path
+            else:
+                singly.append(path)
+        failures: dict[str, OSError] = {}
+        for bucket, batch in batches.items():
+            singly += self._delete_batch(bucket, batch, failures)
+        for path in singly:
+            try:
+                self._require_key(path)
+                self._delete(path)
+            except OSError as error:
+                failures[path] = error
+        return failures
+
+    def _delete_batch(
+        self, bucket: str, paths: Mapping[str, str], failures: dict[str, OSError]
+    ) -> Sequence[str]:
+        """Add what is refused to `failures`. Return the paths to try again one by one."""
+        batch = {"Objects": [{"Key": key} for key in paths], "Quiet": True}
+        try:
+            reply = self._client.call("DeleteObjects", bucket, Delete=batch)
+        except TransientError:
+            raise
+        except FileNotFoundError:
+            return []
+        except OSError:
+            return [*paths.values()]  # Some stores have no batches.
+        again = []
+        for entry in reply.get("Errors", ()):
+            if (path := paths.get(entry.get("Key"))) is None:
+                return [*paths.values()]
+            error = RefusalError(0, entry.get("Code", ""), entry.get("Message", "")).error(path)
+            if isinstance(error, PermissionError):
+                failures[path] = error
+            elif not isinstance(error, FileNotFoundError):
+                again.append(path)
+        return again
+
+    def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
+        params = parse_params(options)
+        if split(path)[1]:
+            self._changes.put_marker(self._client, path, params)
+            return
+        # In us-east-1, creating one's own bucket again succeeds, and resets its ACL.
+        with suppress(FileNotFoundError, PermissionError):
+            self.stat(path)
+            raise os_error(errno.EEXIST, path)
+        region = options.get("region_name") or self._client.region
+        place: Params = {}
+        if region not in ("us-east-1", "aws-global"):
+            place["CreateBucketConfiguration"] = {"LocationConstraint": region}
+        # Repeated here, and "already yours" is then the doing of an attempt whose reply was lost.
+        with suppress(FileExistsError):
+            self.retry.call(lambda: self._client.call("CreateBucket", path, params, **place))
+
+    def remove_directory(self, path: str) -> None:
+        bucket, key = split(path)
+        if not bucket:
+            raise os_error(errno.EBUSY, path)
+        if not key:
+            self._client.call("DeleteBucket", path)
+            return
+        entries: Sequence[FileStat] = ()
+        token = None
+        while True:
+            page = self.list(ListRequest(path, token=token, limit=2))
+            entries, token = [*entries, *page.entries], page.next_token
+            if any(entry.path != path for entry in entries):
+                raise os_error(errno.ENOTEMPTY, path)
+            if token is None:
+                break
+        if not entries:
+            raise not_found(path)
+        self._delete(path + "/")
+
+    def sign(self, path: str, seconds: int, options: Mapping[str, Any]) -> str:
+        """`options` are `method` or s3fs's `client_method`, and parameters of that operation."""
+        self._require_key(path)
+        if not 0 < seconds <= _LONGEST_SIGNATURE_SECONDS:
+            raise ValueError(f"an S3 URL can last from 1 to {_LONGEST_SIGNATURE_SECONDS} seconds")
+        params = dict(options)
+        verb = params.pop("method", "GET").upper()
+        method = params.pop("client_method", _SIGNED_METHODS.get(verb))
+        if method is None:
+            raise ValueError(f"an S3 URL's method must be one of {', '.join(_SIGNED_METHODS)}")
+        return self._client.presign(method, path, int(seconds), self._reader.region(path), params)
+
+    @staticmethod
+    def _require_key(path: str) -> None:
+        if not split(path)[1]:
+            raise os_error(errno.EISDIR, path)

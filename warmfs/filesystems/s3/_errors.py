@@ -1,0 +1,77 @@
+"""What S3's refusals mean."""
+
+import errno
+from contextlib import suppress
+from xml.etree import ElementTree
+
+from warmfs.errors import TransientError, UnsupportedError, os_error
+from warmfs.filesystems._http import Response
+
+_THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
+_TRANSIENT = {
+    "BadDigest",  # Damaged on the way: the next copy may arrive whole.
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "RequestTimeout",
+    "ServiceUnavailable",
+    "XAmzContentChecksumMismatch",
+    "XAmzContentSHA256Mismatch",
+    *_THROTTLED,
+}
+# The code outranks the status: an expired token is a 400, and a copy or a completion can fail
+# inside a 200.
+_STATUS = {
+    "AccessDenied": 403,
+    "EntityTooSmall": 400,
+    "ExpiredToken": 403,
+    "InvalidPart": 400,
+    "InvalidToken": 403,
+    "NoSuchBucket": 404,
+    "NoSuchKey": 404,
+    "PreconditionFailed": 412,
+    "TokenRefreshRequired": 403,
+}
+_ERRNO = {
+    "BucketAlreadyOwnedByYou": errno.EEXIST,
+    "BucketNotEmpty": errno.ENOTEMPTY,
+    "KeyTooLongError": errno.ENAMETOOLONG,
+}
+CONFLICT = "ConditionalRequestConflict"
+NO_UPLOAD = "NoSuchUpload"
+
+
+class RefusalError(Exception):
+    """The cause of an `OSError` that S3 gave. Never the whole reply, which quotes the request."""
+
+    def __init__(self, status: int = 0, code: str = "", message: str = "") -> None:
+        super().__init__(status, code, message)
+        self.status, self.code, self.message = _STATUS.get(code, status), code, message
+
+    @classmethod
+    def of_reply(cls, reply: Response) -> "RefusalError":
+        with suppress(ElementTree.ParseError):
+            root = ElementTree.fromstring(reply.body)
+            return cls(reply.status, root.findtext("Code", ""), root.findtext("Message", ""))
+        return cls(reply.status)
+
+    @classmethod
+    def behind(cls, error: BaseException) -> "RefusalError":
+        """The refusal that caused `error`, or a blank one."""
+        return error.__cause__ if isinstance(error.__cause__, cls) else cls()
+
+    def error(self, path: str) -> OSError:
+        error = self._translate(path)
+        error.__cause__ = self
+        return error
+
+    def _translate(self, path: str) -> OSError:
+        detail = ": ".join(filter(None, [self.code, self.message]))
+        if self.code in _TRANSIENT or self.code == CONFLICT:
+            return TransientError(f"{self.code}: {path!r}", throttled=self.code in _THROTTLED)
+        if self.code in _ERRNO:
+            return os_error(_ERRNO[self.code], path)
+        if self.code == NO_UPLOAD:
+            return OSError(errno.EIO, "The store has dropped the unfinished upload", path)
+        error = Response(self.status, {}).error(path, detail)
+        return UnsupportedError(f"{error.strerror}: {path!r}") if self.status == 501 else error

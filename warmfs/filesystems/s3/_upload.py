@@ -1,0 +1,310 @@
+"""One new version of an object: a PUT, or a multipart upload that may begin with a copy."""
+
+import errno
+import hashlib
+import itertools
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from warmfs._checksums import CRCS
+from warmfs._pool import Pool
+from warmfs.errors import TransientError, changed, os_error
+from warmfs.filesystems._parts import Part
+from warmfs.filesystems.s3._client import Client
+from warmfs.filesystems.s3._errors import CONFLICT, NO_UPLOAD, RefusalError
+from warmfs.filesystems.s3._objects import WRITES, decode_crc, encode_crc, split
+from warmfs.filesystems.s3._options import CUSTOMER_KEY_PARAMS, Params
+from warmfs.filesystems.s3._wire import Pieces, content_md5
+
+COPY_PART_BYTES = 256 * 1024 * 1024
+_MAX_PART_BYTES = 5 * 1024**3
+# Leaves most of the 10,000 part numbers for what is appended.
+_COPY_PARTS = 1000
+# How many appends by others may land between a lost reply and its check. Each takes 12 of the
+# 2,048 bytes that an object's metadata may have.
+_HISTORY = 32
+
+ABSENT = "*"
+
+_pool = Pool("warmfs-s3-copy", 16)
+
+
+class Source(NamedTuple):
+    """One version of an object to copy from."""
+
+    path: str
+    etag: str
+    size: int
+    revision: str | None = None
+
+    def params(self, shared: Mapping[str, Any]) -> Params:
+        """Unless told otherwise, the source has the same customer key as the target."""
+        bucket, key = split(self.path)
+        name = {"Bucket": bucket, "Key": key}
+        if self.revision:
+            name["VersionId"] = self.revision
+        keys = {f"CopySource{n}": shared[n] for n in CUSTOMER_KEY_PARAMS if n in shared}
+        if "CopySourceSSECustomerKey" in shared:
+            keys = {}
+        return {**keys, **shared, "CopySource": name, "CopySourceIfMatch": self.etag}
+
+
+def head(client: Client, path: str, shared: Mapping[str, Any], **params: Any) -> Params | None:
+    """botocore's description of the object, or None if there is none."""
+    with suppress(FileNotFoundError):
+        return dict(client.retry.call(lambda: client.call("HeadObject", path, shared, **params)))
+    return None
+
+
+def history(found: Params | None) -> list[str]:
+    """The marks of the latest conditional writes that built this object."""
+    return list(found.get("Metadata", {}).get(WRITES, "").split()) if found else []
+
+
+def is_source_gone(error: OSError) -> bool:
+    refusal = RefusalError.behind(error)
+    return refusal.status == 412 or refusal.code in ("NoSuchKey", "NoSuchVersion")
+
+
+def _etag_of_parts(etags: Sequence[str]) -> str | None:
+    """The ETag that S3 gives an object made of these parts, unless it is encrypted."""
+    try:
+        joined = b"".join(bytes.fromhex(etag.strip('"')) for etag in etags)
+    except ValueError:
+        return None
+    return f'"{hashlib.md5(joined, usedforsecurity=False).hexdigest()}-{len(etags)}"'
+
+
+class S3Upload:
+    """`expect` is the ETag that the object must have at the commit, `ABSENT`, or None for any.
+
+    A conditional write marks the object's metadata, after the marks of those that it builds on.
+    When a reply is lost, the mark tells its own success from a rival's with the same bytes.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        params: Params,
+        expect: str | None = None,
+        *,
+        base: Source | None = None,
+    ) -> None:
+        self._client = client
+        self._path = path
+        self._params = params = {**client.options.params, **params}
+        self._expect = expect
+        self._base = base
+        self._earlier = history(params)
+        self._mark = secrets.token_urlsafe(8)
+        # What a completed upload in parts should have.
+        self._etag: str | None = None
+        self._sent_crc: str | None = None
+        if expect is not None:
+            marks = " ".join([*self._earlier, self._mark][-_HISTORY:])
+            params["Metadata"] = {**params.get("Metadata", {}), WRITES: marks}
+        self._algorithm = params.get("ChecksumAlgorithm", "CRC32").upper()
+        self._crc_name = f"Checksum{self._algorithm}"
+        self.crc = CRCS[self._algorithm.lower()]
+        self._with_crc = client.sends_crc
+        self._whole_crc = False
+        self._id: str | None = None
+        self._copied: list[tuple[Params, int]] = []
+        self._part_crcs: dict[int, str] = {}
+
+    def put(self, part: Part) -> None:
+        if self._base:
+            self.begin()
+            try:
+                self.complete([self.put_part(part)] if part.size else [], part.size, part.crc)
+            except BaseException:
+                with suppress(OSError):
+                    self.cancel()
+                raise
+            return
+
+        def send() -> None:
+            self._call("PutObject", **self._body(part), **self._condition())
+
+        self._publish(lambda: self._or_without_crc(send))
+
+    def begin(self) -> bool:
+        def start() -> None:
+            asked = {"ChecksumAlgorithm": self._algorithm, "ChecksumType": "FULL_OBJECT"}
+            reply = self._retried("CreateMultipartUpload", **(asked if self._with_crc else {}))
+            self._id = reply["UploadId"]
+            self._whole_crc = self._with_crc and reply.get("ChecksumType") == "FULL_OBJECT"
+            if self._base:
+                try:
+                    self._copy(self._base)
+                except BaseException:
+                    with suppress(OSError):
+                        self.cancel()
+                    raise
+
+        self._or_without_crc(start)
+        return True
+
+    def put_part(self, part: Part) -> str:
+        number = len(self._copied) + part.number
+
+        def send() -> Any:
+            return self._call(
+                "UploadPart", UploadId=self._id, PartNumber=number, **self._body(part)
+            )
+
+        reply = self._client.retry.call(send)
+        # A store that keeps checksums wants them again at the end; one that doesn't may object.
+        if self._with_crc and (self._whole_crc or self._crc_name in reply):
+            self._part_crcs[number] = encode_crc(part.crc)
+        return str(reply["ETag"])
+
+    def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
+        parts = [part for part, _ in self._copied]
+        for number, etag in enumerate(receipts, len(parts) + 1):
+            parts.append({"PartNumber": number, "ETag": etag})
+            if number in self._part_crcs:
+                parts[-1][self._crc_name] = self._part_crcs[number]
+        self._etag = _etag_of_parts([part["ETag"] for part in parts])
+        total = size + (self._base.size if self._base else 0)
+        params: Params = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+        if self._whole_crc and (start := self._copied_crc()) is not None:
+            params[self._crc_name] = self._sent_crc = encode_crc(self.crc.combine(start, crc, size))
+            params.update(ChecksumType="FULL_OBJECT", MpuObjectSize=total)
+        self._publish(lambda: self._call("CompleteMultipartUpload", **params, **self._condition()))
+        self._id = None
+
+    def cancel(self) -> None:
+        upload, self._id = self._id, None
+        if upload is None:
+            return
+        try:
+            self._retried("AbortMultipartUpload", UploadId=upload)
+        except OSError as error:
+            if RefusalError.behind(error).code != NO_UPLOAD:
+                raise
+
+    def _call(self, operation: str, **params: Any) -> Any:
+        return self._client.call(operation, self._path, self._params, **params)
+
+    def _retried(self, operation: str, **params: Any) -> Any:
+        return self._client.retry.call(lambda: self._call(operation, **params))
+
+    def _body(self, part: Part) -> Params:
+        body: Params = {"Body": Pieces(part.pieces)}
+        if self._with_crc:
+            return body | {
+                "ChecksumAlgorithm": self._algorithm,
+                self._crc_name: encode_crc(part.crc),
+            }
+        return body | {"ContentMD5": content_md5(part.pieces)}
+
+    def _condition(self) -> Params:
+        if self._expect is None:
+            return {}
+        return {"IfNoneMatch" if self._expect == ABSENT else "IfMatch": self._expect}
+
+    def _or_without_crc(self, send: Callable[[], None]) -> None:
+        """Stores that predate S3's CRCs may refuse their headers."""
+        try:
+            return send()
+        except OSError as error:
+            refusal = RefusalError.behind(error)
+            about_crc = refusal.status == 400 and "checksum" in refusal.message.lower()
+            if isinstance(error, TransientError) or not self._with_crc:
+                raise
+            if not (about_crc or refusal.status == 501):
+                raise
+        self._with_crc = False
+        send()
+        if self._base is None:  # Otherwise it may be only copied parts that cannot have one.
+            self._client.sends_crc = False
+
+    def _copy(self, source: Source) -> None:
+        count = max(
+            min(-(-source.size // COPY_PART_BYTES), _COPY_PARTS), -(-source.size // _MAX_PART_BYTES)
+        )
+        bounds = [source.size * index // count for index in range(count + 1)]
+        shared = source.params(self._params)
+
+        def copy(job: tuple[int, tuple[int, int]]) -> tuple[Params, int]:
+            number, (start, stop) = job
+            params: Params = {"UploadId": self._id, "PartNumber": number}
+            if count > 1:  # S3 refuses any range of a small source.
+                params["CopySourceRange"] = f"bytes={start}-{stop - 1}"
+            result = self._client.retry.call(
+                lambda: self._client.call("UploadPartCopy", self._path, shared, **params)
+            )["CopyPartResult"]
+            part = {name: result[name] for name in ("ETag", self._crc_name) if result.get(name)}
+            return part | {"PartNumber": number}, stop - start
+
+        try:
+            self._copied = list(_pool.map(copy, enumerate(itertools.pairwise(bounds), 1), 16))
+        except OSError as error:
+            if is_source_gone(error):
+                raise changed(source.path) from None
+            raise
+
+    def _copied_crc(self) -> int | None:
+        whole = 0
+        for part, size in self._copied:
+            if (crc := decode_crc(part.get(self._crc_name, ""))) is None:
+                return None
+            whole = self.crc.combine(whole, crc, size)
+        return whole
+
+    def _publish(self, send: Callable[[], object]) -> None:
+        """Repeat the request that commits until its outcome is known."""
+        in_doubt = conflicted = False
+
+        def attempt() -> None:
+            nonlocal in_doubt, conflicted
+            try:
+                send()
+            except TransientError as error:
+                if RefusalError.behind(error).code != CONFLICT:
+                    in_doubt = True
+                elif self._id is not None:
+                    # S3 will not complete this upload after a conflict.
+                    conflicted = True
+                    raise OSError(errno.EBUSY, "Another write got in the way", self._path) from None
+                raise
+
+        try:
+            self._client.retry.call(attempt)
+        except OSError as error:
+            refusal = RefusalError.behind(error)
+            beaten = self._expect is not None and (conflicted or is_source_gone(error))
+            gone = refusal.code == NO_UPLOAD
+            if in_doubt and (beaten or gone) and self._landed():
+                with suppress(OSError):
+                    self.cancel()
+                return
+            if not beaten:
+                raise
+            # A conflict can also be with a delete, and then nothing exists.
+            if self._expect == ABSENT and (
+                not conflicted or head(self._client, self._path, self._params)
+            ):
+                raise os_error(errno.EEXIST, self._path) from None
+            raise changed(self._path) from None
+
+    def _landed(self) -> bool:
+        """Whether an attempt whose reply was lost has taken effect."""
+        if self._expect is None:
+            # Without a condition, it is enough that the object holds what we sent.
+            asked = {"ChecksumMode": "ENABLED"} if self._sent_crc else {}
+            found = head(self._client, self._path, self._params, **asked) or {}
+            same_crc = self._sent_crc is not None and found.get(self._crc_name) == self._sent_crc
+            return same_crc or (self._etag is not None and found.get("ETag") == self._etag)
+        marks = history(head(self._client, self._path, self._params))
+        if self._mark in marks:
+            return True
+        if len(marks) >= _HISTORY and not set(marks) & set(self._earlier):
+            raise OSError(
+                errno.EIO, "A reply was lost, and later appends hide whether it worked", self._path
+            )
+        return False
