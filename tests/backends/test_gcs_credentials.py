@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from google.oauth2 import credentials as user
 from google.oauth2 import service_account
 
-from tests.backends.gcs_support import Backend, connect, kinds, read, run_script
+from tests.backends.gcs_support import Backend, connect, kinds, read, run_script, write
 from warmfs.errors import TransientError, UnsupportedError
 from warmfs.filesystems.gcs._auth import Authorizer
 from warmfs.filesystems.gcs._options import parse_options
@@ -331,3 +331,10 @@ def test_signed_urls(server, account):
     assert query["X-Goog-Expires"] == ["90"] and query["X-Goog-Credential"][0].startswith(EMAIL)
     with pytest.raises(UnsupportedError, match="service account"):
         connect(server).sign("b/k", 90, {})
+
+
+def test_the_xml_apis_word_for_an_expired_token(server, account):
+    server.grant(EMAIL, "b", "create")
+    server.inject(Fault(kind="multipart_part", status=400, code="ExpiredToken", times=1))
+    write(connect(server, token=account), "b/n", bytes(9 << 20))
+    assert kinds(server).count("token") == 2

@@ -323,3 +323,11 @@ def test_metadata(server, backend):
     assert (details["metadata"], details["contentType"]) == ({"b": "2"}, "x/y")
     with pytest.raises(FileNotFoundError):
         backend.set_metadata("b/missing", {"a": "1"}, {})
+
+
+def test_a_dropped_session_is_started_again_while_the_bytes_are_at_hand():
+    with GCSServer() as server:
+        server.create_bucket("b")
+        server.inject(Fault(kind="upload_chunk", status=410, times=1))
+        write(connect(server), "b/n", b"new", "create")
+        assert (server.get("b", "n"), kinds(server).count("upload_start")) == (b"new", 2)

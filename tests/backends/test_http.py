@@ -178,6 +178,14 @@ def test_a_connection_is_kept_across_methods_and_transports(server):
     assert len({request.connection for request in server.requests}) == 1
 
 
+def test_a_fresh_connection_replaces_a_kept_one(server):
+    backend = connect(server)
+    for fresh in (False, True, False):
+        assert read(backend, "b/k", fresh_connection=fresh).data == DATA
+    first, second, third = (request.connection for request in server.requests)
+    assert first != second == third
+
+
 def test_a_change_is_never_resent_unnoticed(server):
     transport = Transport()
     transport.request("HEAD", f"{server.url}/b/k", {}, deadline=5)

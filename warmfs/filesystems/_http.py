@@ -107,7 +107,14 @@ class Transport:
         headers = {"Range": f"bytes={request.start}-{request.stop - 1}", **headers}
         try:
             lines = self._exchange(
-                "GET", url, headers, None, open_body, deadline, lambda: sink.wanted
+                "GET",
+                url,
+                headers,
+                None,
+                open_body,
+                deadline,
+                lambda: sink.wanted,
+                request.fresh_connection,
             )
         except UnwantedError:
             return None
@@ -132,13 +139,14 @@ class Transport:
         open_body: Callable[[list[bytes]], Receiver],
         deadline: float,
         wanted: Callable[[], bool] | None = None,
+        fresh: bool = False,
     ) -> list[bytes]:
         """Return the reply's header lines."""
         header_lines = _header_lines(headers)
         patience = min(deadline, _LONGEST_SILENCE_SECONDS)
         while True:
             route = self._route(url)
-            exchange = Exchange(method, url, header_lines, body, open_body, patience, wanted)
+            exchange = Exchange(method, url, header_lines, body, open_body, patience, wanted, fresh)
             started = time.monotonic()
             try:
                 connections.run(route, exchange)

@@ -59,6 +59,7 @@ class Exchange:
         open_body: Callable[[list[bytes]], Receiver],
         patience: float,
         wanted: Callable[[], bool] | None = None,
+        fresh: bool = False,
     ) -> None:
         self.method = method
         self.url = url
@@ -67,6 +68,7 @@ class Exchange:
         self.open_body = open_body
         self.patience = patience
         self.wanted = wanted
+        self.fresh = fresh
         self.lines: list[bytes] = []
         self.error: BaseException | None = None
         self.connection: Connection | None = None
@@ -158,6 +160,7 @@ class Connection:
 
         curl.setopt(pycurl.URL, exchange.url)
         curl.setopt(pycurl.HTTPHEADER, exchange.headers)
+        curl.setopt(pycurl.FRESH_CONNECT, int(exchange.fresh))
         curl.setopt(pycurl.HTTPGET, 1)
         curl.setopt(pycurl.CUSTOMREQUEST, exchange.method)
         curl.setopt(pycurl.CONNECTTIMEOUT_MS, max(1, int(exchange.patience * 1000)))

@@ -161,7 +161,7 @@ class AppendUpload:
         }
         body = {"sourceObjects": sources, "destination": fields}
         response = self._client.send("POST", f"{object_route(path)}/compose", query, body)
-        if response.status in (404, 412):
+        if response.status in (404, 409, 412):
             return False
         self._client.check(response, path)
         return True

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from warmfs._checksums import CRCS
-from warmfs.errors import not_found, os_error
+from warmfs.errors import TransientError, not_found, os_error
 from warmfs.filesystems._parts import Part, PartWriter
 from warmfs.filesystems.gcs import _changes
 from warmfs.filesystems.gcs._append import AppendUpload
@@ -261,4 +261,7 @@ class GCSBackend(Backend):
         if metadata := {**fields.get("metadata", {}), **changes}:
             fields["metadata"] = metadata
         query = {"predefinedAcl": attributes.acl}
-        self._client.check(self._client.send("PATCH", object_route(path), query, fields), path)
+        response = self._client.send("PATCH", object_route(path), query, fields)
+        if response.status == 409:
+            raise TransientError(f"another change to {path!r} came in between")
+        self._client.check(response, path)

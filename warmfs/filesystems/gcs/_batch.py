@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import uuid
 from collections.abc import Mapping, Sequence
 
 from warmfs.errors import TransientError
@@ -14,7 +15,7 @@ from warmfs.filesystems.gcs._resources import object_route
 def delete_batch(client: Client, paths: Sequence[str]) -> dict[str, OSError]:
     """Delete up to 100 objects with one request. Return the error of each that remains."""
     failures: dict[str, OSError] = {}
-    pending = {path: secrets.token_hex(16) for path in paths}
+    pending = {path: str(uuid.uuid4()) for path in paths}
 
     def attempt() -> None:
         names = list(pending)

@@ -1,8 +1,8 @@
 """Changes made by one request, and how to repeat one whose reply was lost."""
 
 import errno
-import secrets
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
@@ -97,7 +97,7 @@ def apply_once(
     at first, and the next attempt may replace only what was seen. If someone else has surely
     written it meanwhile, theirs stands as the later change.
     """
-    headers = {"X-Goog-Gcs-Idempotency-Token": secrets.token_hex(16)}
+    headers = {"X-Goog-Gcs-Idempotency-Token": str(uuid.uuid4())}
     began = time.monotonic()
     attempts = 0
 

@@ -88,11 +88,12 @@ class Client:
         if isinstance(body, dict):
             extra["Content-Type"] = "application/json; charset=UTF-8"
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        return self.authorized(
-            lambda auth: self.transport.request(
-                method, url, {**auth, **extra}, data, deadline=self.patience
-            )
-        )
+
+        def attempt(auth: Mapping[str, str]) -> Response:
+            sent = {**auth, **extra}
+            return _plain(self.transport.request(method, url, sent, data, deadline=self.patience))
+
+        return self.authorized(attempt)
 
     def resource(self, response: Response, path: str) -> Resource:
         """The JSON of a successful reply, or else its error."""
@@ -127,6 +128,15 @@ class Client:
     @property
     def fell_back_to_anonymous(self) -> bool:
         return self.options.principal.optional and self.authorizer.credentials is None
+
+
+def _plain(response: Response) -> Response:
+    """The reply under the status that says what it means."""
+    if response.status == 400 and b"<Code>ExpiredToken<" in response.body:
+        return response._replace(status=401)
+    if response.status == 412 and b"orgPolicy" in response.body:
+        return response._replace(status=403)  # No precondition of ours has failed.
+    return response
 
 
 def _explanation(body: bytes) -> str:

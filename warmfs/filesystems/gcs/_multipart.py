@@ -117,6 +117,8 @@ class Multipart:
         path = self._target.path
         route = "".join(f"/{escape(name, path)}" for name in split(path))
         query = {**query, "uploadId": self._upload_id or None}
+        if payer := self._client.payer():
+            headers = {**headers, "x-goog-user-project": payer}
         return self._client.send(method, route, query, body, headers)
 
     def _headers(self) -> dict[str, str] | None:

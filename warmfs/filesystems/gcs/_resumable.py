@@ -15,6 +15,10 @@ from warmfs.filesystems.gcs._target import Target
 _QUANTUM = 256 * 1024
 
 
+class SessionLostError(OSError):
+    """The store has dropped a session that had certainly not published."""
+
+
 class Session:
     """The store knows how far a session got, so it also knows whether a lost reply was a success.
 
@@ -84,11 +88,12 @@ class Session:
 
     def _put(self, headers: dict[str, str], body: Sequence[memoryview]) -> Response | None:
         target = self._target
-        self._unsure = True
+        was_unsure, self._unsure = self._unsure, True
         response = self._client.send("PUT", target.route, self._query, body, headers)
         self._unsure = False
         if response.status in (404, 410):
-            raise OSError(errno.EIO, "the store has dropped the upload session", target.path)
+            kind = OSError if was_unsure else SessionLostError
+            raise kind(errno.EIO, "the store has dropped the upload session", target.path)
         if response.status != 308:
             target.check(response)
             return response

@@ -10,7 +10,7 @@ from warmfs.filesystems._parts import Part
 from warmfs.filesystems.gcs._changes import apply_once
 from warmfs.filesystems.gcs._multipart import Multipart, send_intact
 from warmfs.filesystems.gcs._resources import encode_crc
-from warmfs.filesystems.gcs._resumable import Session
+from warmfs.filesystems.gcs._resumable import Session, SessionLostError
 from warmfs.filesystems.gcs._target import Target
 
 
@@ -53,6 +53,12 @@ class ObjectUpload:
     def put(self, part: Part) -> None:
         if self._target.generation is None:
             return put_object(self._target, part)
+        try:
+            self._put_in_session(part)
+        except SessionLostError:
+            self._put_in_session(part)
+
+    def _put_in_session(self, part: Part) -> None:
         session = Session(self._target)
         try:
             session.finish(part.pieces, part.crc)
