@@ -42,10 +42,10 @@ class Pool:
         """Run `job`, which must deal with its own errors."""
         with self._lock:
             heapq.heappush(self._jobs, (priority, next(self._order), job))
+            if self._threads - len(self._idle) >= self._size:
+                return
             if self._idle:
                 self._idle.pop().release()
-                return
-            if self._threads >= self._size:
                 return
             self._threads += 1
         try:
@@ -53,6 +53,12 @@ class Pool:
         except RuntimeError:
             # No new threads: the interpreter is exiting, or the process is at its limit.
             self._work(linger=False)
+
+    def resize(self, size: int) -> None:
+        """Change the number of jobs that run at once. Those that have started run to their end."""
+        grown, self._size = size - self._size, size
+        for _ in range(min(grown, len(self._jobs))):
+            self.start(lambda: None, priority=1 << 30)  # Wakes a thread for a job that waits.
 
     def submit(self, job: Callable[[], R], priority: int = 0) -> "Future[R]":
         """Run `job`. The future can cancel it until it starts."""
@@ -124,7 +130,7 @@ class Pool:
     def _next_job(self, wake: threading.Lock, linger: bool) -> Callable[[], object] | None:
         while True:
             with self._lock:
-                if self._jobs:
+                if self._jobs and self._threads - len(self._idle) <= self._size:
                     return heapq.heappop(self._jobs)[2]
                 if not linger:
                     self._threads -= 1

@@ -108,6 +108,8 @@ class ReadRequest:
     """The version to read. None means the current one, so that a first read doubles as a stat."""
     revision: str | None = None
     """The store's own name for a kept version that the user asked for."""
+    fresh_connection: bool = False
+    """Another request for these bytes has stalled, so kept connections are suspect."""
 
 
 class Sink(Protocol):

@@ -1,0 +1,60 @@
+"""Large buffers that are cheap to fill, and how much memory this process may use."""
+
+import ctypes
+import io
+import mmap
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_HUGE_PAGE = 2 * 1024 * 1024
+
+
+def prefer_huge_pages(buffer: memoryview) -> None:
+    """Ask the kernel to back a large writable buffer with huge pages, where it can.
+
+    Faulting in 4 KiB pages runs at about 2 GB/s, which costs more CPU than the download that
+    fills them. Huge pages fill at 10 GB/s.
+    """
+    if buffer.nbytes < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    start = -(-address // _HUGE_PAGE) * _HUGE_PAGE
+    stop = (address + buffer.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE
+    )
+
+
+def build_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
+    """Bytes written in place by `fill`, which returns how many of the `size` it wrote."""
+    # A BytesIO adopts a bytes object that nobody else holds, and hands it back uncopied.
+    holder = io.BytesIO(bytes(size))
+    view = holder.getbuffer()
+    prefer_huge_pages(view)
+    filled = fill(view)
+    view.release()
+    return holder.getvalue()[:filled]
+
+
+def usable_memory(proc: Path = Path("/proc/self"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or the tightest limit of this process's cgroup and its parents."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    try:
+        memberships = (proc / "cgroup").read_text().splitlines()
+    except OSError:
+        memberships = []
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if not controllers:
+            mount, name = cgroups, "memory.max"
+        elif "memory" in controllers.split(","):
+            mount, name = cgroups / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # No limit is spelled "max".
+                limits.append(int((mount / level / name).read_text()))
+    return min(limits)

@@ -1,0 +1,89 @@
+"""Counters that say whether the cache helps, and where the time goes."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+
+@dataclass(slots=True)
+class Counters:
+    """What one backend has done in this process. Updated without a lock, as reads are hot."""
+
+    hits: int = 0
+    """Visits to a block that an earlier read, a prefetch or another process had brought."""
+    misses: int = 0
+    """Visits to a block that had to be fetched, on demand or by read-ahead."""
+    bytes_served: int = 0
+    bytes_fetched: int = 0
+    bytes_written: int = 0
+    read_ahead_bytes: int = 0
+    read_ahead_wasted_bytes: int = 0
+    """Fetched ahead of a reader, then dropped from the cache unread."""
+    evictions: int = 0
+    requests: int = 0
+    """Calls to the backend, other than those that upload."""
+    retries: int = 0
+    hedges: int = 0
+    """Second requests for a range whose first had stalled."""
+    checksum_failures: int = 0
+    stat_hits: int = 0
+    stat_misses: int = 0
+    waits: int = 0
+    wait_seconds: float = 0.0
+    """Time that callers spent waiting for the store, summed over threads."""
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
+
+    @property
+    def fetched_per_served(self) -> float:
+        """Below 1, the cache saves traffic. Above 1, blocks or read-ahead go unused."""
+        return self.bytes_fetched / max(self.bytes_served, 1)
+
+
+COUNTER_NAMES = tuple(counter.name for counter in fields(Counters))
+
+
+@dataclass(slots=True)
+class Stats(Counters):
+    """A snapshot: the totals, the cache's size, and the same counters for each backend."""
+
+    cached_bytes: int = 0
+    """Resident, in flight or read ahead, in this process."""
+    max_bytes: int = 0
+    backends: Mapping[str, Counters] = field(default_factory=dict)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every figure, ready for JSON."""
+        rates = {"hit_rate": self.hit_rate, "fetched_per_served": self.fetched_per_served}
+        return asdict(self) | rates
+
+    def __str__(self) -> str:
+        lines = [f"cache: {format_size(self.cached_bytes)} of {format_size(self.max_bytes)}"]
+        for name, c in self.backends.items():
+            if c == Counters():
+                continue
+            lines += [
+                f"{name}:",
+                f"  hit rate    {c.hit_rate:.0%} ({c.hits} hits, {c.misses} misses, "
+                f"{c.evictions} evictions)",
+                f"  traffic     {format_size(c.bytes_fetched)} fetched for "
+                f"{format_size(c.bytes_served)} served ({c.fetched_per_served:.2f}x), "
+                f"{format_size(c.bytes_written)} written",
+                f"  read-ahead  {format_size(c.read_ahead_bytes)}, of which "
+                f"{format_size(c.read_ahead_wasted_bytes)} wasted",
+                f"  waiting     {c.wait_seconds:.2f} s in {c.waits} waits",
+                f"  requests    {c.requests} ({c.retries} retries, {c.hedges} hedges, "
+                f"{c.checksum_failures} checksum failures)",
+                f"  stat cache  {c.stat_hits} hits, {c.stat_misses} misses",
+            ]
+        return "\n".join(lines)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

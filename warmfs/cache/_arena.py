@@ -1,0 +1,62 @@
+"""Memory for blocks, reused because a page fault costs more than the bytes that fill the page."""
+
+import mmap
+from contextlib import suppress
+
+_SLAB_BYTES = 32 * 1024 * 1024
+# Free slots that stay resident. Beyond this they go back to the kernel, or a cache that turned
+# from large files to tiny ones would hold its budget twice.
+_SPARE_BYTES = 16 * 1024 * 1024
+
+
+class Slot:
+    """Memory for one block, which returns to the arena when its last holder lets go.
+
+    So a reader that holds the block never sees it reused, and an interrupt can leak no lease.
+    """
+
+    __slots__ = ("_arena", "offset", "slab")
+
+    def __init__(self, arena: "Arena", slab: mmap.mmap, offset: int) -> None:
+        self._arena = arena
+        self.slab = slab
+        self.offset = offset
+
+    def __del__(self) -> None:
+        self._arena.give_back(self.slab, self.offset)
+
+
+class Arena:
+    """Slots of one size. It takes no lock, since a finaliser can call it at any moment."""
+
+    def __init__(self, slot_size: int) -> None:
+        self.slot_size = slot_size
+        self._stride = -(-slot_size // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._spare_slots = max(_SPARE_BYTES // self._stride, 1)
+        self._dont_need = mmap.MADV_DONTNEED  # Module globals may be gone when the last slot is.
+        self._resident: list[tuple[mmap.mmap, int]] = []
+        self._untouched: list[tuple[mmap.mmap, int]] = []
+
+    def take(self) -> Slot:
+        while True:
+            for free in (self._resident, self._untouched):
+                try:
+                    return Slot(self, *free.pop())
+                except IndexError:
+                    continue
+            self._grow()
+
+    def give_back(self, slab: mmap.mmap, offset: int) -> None:
+        if len(self._resident) < self._spare_slots:
+            self._resident.append((slab, offset))
+        else:
+            slab.madvise(self._dont_need, offset, self._stride)
+            self._untouched.append((slab, offset))
+
+    def _grow(self) -> None:
+        size = max(_SLAB_BYTES // self._stride, 1) * self._stride
+        # Private, or a forked child's fetches would land in its parent's blocks.
+        slab = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(AttributeError, OSError):
+            slab.madvise(mmap.MADV_HUGEPAGE)
+        self._untouched.extend([(slab, at) for at in reversed(range(0, size, self._stride))])

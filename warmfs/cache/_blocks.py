@@ -1,0 +1,416 @@
+"""The block cache: serves reads of any source from RAM, the shared tier or the source itself."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from warmfs._fork import reset_after_fork
+from warmfs._memory import build_bytes
+from warmfs.cache._fetch import Stream
+from warmfs.cache._gather import Gather, Span, plan
+from warmfs.cache._loader import Loader, own_copy
+from warmfs.cache._readahead import request_size
+from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
+from warmfs.cache._table import Block, BlockTable, FetchState
+from warmfs.cache._verify import Verifier
+from warmfs.errors import FileChangedError
+
+if TYPE_CHECKING:
+    from warmfs.cache._shared import SharedTier
+
+_FINISHED = FetchState.FINISHED
+# Blocks taken under one hold of the lock. They stay in memory until copied, even if evicted.
+_BATCH = 8
+# Reading through a gap this small is cheaper than another request.
+_MAX_GAP = 32 * 1024
+
+
+class BlockCache:
+    """Safe to share between threads, and to use on both sides of a fork."""
+
+    def __init__(
+        self,
+        table: BlockTable,
+        block_size: int,
+        max_staleness: float = 0,
+        clock: Callable[[], float] = time.monotonic,
+        shared: "SharedTier | None" = None,
+    ) -> None:
+        self.table = table
+        self.block_size = block_size
+        self.shared = shared
+        self.enabled = 0 < block_size <= table.max_bytes
+        self._max_staleness = max_staleness
+        self._fetch = shared.fetch if shared else _fetch_from_source
+        self.loader = Loader(table, block_size, max_staleness, clock, self._fetch)
+        self._sweeping = False
+        reset_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._sweeping = False
+
+    def peek(self, source: Source, start: int, size: int) -> bytes | None:
+        """The bytes, if one kept block holds them all. This is all that a warm small read runs."""
+        table = self.table
+        blocks = table.versions.get(source.key)
+        if blocks is None or self._max_staleness:
+            return None
+        block = blocks.get(start // self.block_size)
+        start %= self.block_size
+        stop = start + size
+        with self.loader.lock:
+            if block is None or block.queue is not table.kept or stop > block.size:
+                return None
+            table.kept.blocks.move_to_end(block)
+            block.used = table.tick = table.tick + 1
+        counters = source.counters
+        counters.hits += 1
+        counters.bytes_served += size
+        return block.view[start:stop].tobytes()
+
+    def read(
+        self,
+        source: Source,
+        start: int,
+        size: int,
+        stream: Stream | None = None,
+        verifier: Verifier | None = None,
+    ) -> bytes:
+        """As `read_into`, into new bytes."""
+        if source.size is not None:
+            size = max(min(size, source.size - start), 0)
+        return build_bytes(size, lambda out: self.read_into(source, start, out, stream, verifier))
+
+    def read_into(
+        self,
+        source: Source,
+        start: int,
+        out: memoryview,
+        stream: Stream | None = None,
+        verifier: Verifier | None = None,
+    ) -> int:
+        """Fill `out` from `start`, and return the count, which is short only at the file's end.
+
+        Nothing writes to `out` after this returns or raises. `stream` carries read-ahead from one
+        read to the next.
+        """
+        stop = start + len(out)
+        if source.size is not None:
+            stop = min(stop, source.size)
+        if stop <= start:
+            return 0
+        if not self.enabled or (stop - start > self.table.max_bytes and not self.shared):
+            self.read_around(source, start, out[: stop - start], verifier)
+            return stop - start
+        count = self._walk(source, start, stop, out, stream, verifier) - start
+        source.counters.bytes_served += count
+        return count
+
+    def warm(self, source: Source, start: int, stop: int, stream: Stream) -> None:
+        """Bring a range into the cache without copying it anywhere."""
+        if self.enabled and start < stop:
+            self._walk(source, start, stop, None, stream, None)
+
+    def request(
+        self, source: Source, start: int, stop: int, stream: Stream, urgency: Urgency
+    ) -> bool:
+        """Start fetching a range that nobody waits for yet. False if room ran out."""
+        size = self.block_size
+        while self.shared and start < stop and self.shared.has(source, start // size):
+            start += size - start % size
+        return self.loader.request(source, start, stop, stream, urgency)
+
+    def read_around(
+        self, source: Source, start: int, out: memoryview, verifier: Verifier | None = None
+    ) -> None:
+        """Fill all of `out` without adding to this process's cache."""
+        with closing(self.gather([Span(source, start, out)])) as filled:
+            for span in filled:
+                if verifier:
+                    verifier.feed(span.start, span.out)
+
+    def gather(self, spans: Sequence[Span]) -> Generator[Span, None, None]:
+        """Fill sorted spans, from blocks that are here and with parallel requests for the rest.
+
+        Yields their parts in order, as each is filled. Close it before using the buffers.
+        """
+        parts = [part for span in spans for part in self._split_by_presence(span)]
+        absent = [span for span, present in parts if not present]
+        size = request_size(sum(len(span.out) for span in absent))
+        gap = _MAX_GAP
+        if self.shared:
+            # It deals in whole blocks, so two requests must not share one.
+            size, gap = max(size // self.block_size, 1) * self.block_size, self.block_size
+        with Gather(plan(absent, size, gap), self._fetch) as fetched:
+            for span, present in parts:
+                if present:
+                    self._walk(span.source, span.start, span.stop, span.out, None, None)
+                    yield span
+                else:
+                    while (part := next(fetched)).stop < span.stop:
+                        yield part
+                    yield part
+                span.source.counters.bytes_served += len(span.out)
+
+    @contextmanager
+    def adopt(self, source: Source, start: int, stop: int) -> Iterator[Receiver]:
+        """A receiver for whole blocks that a request of the caller's own is about to deliver."""
+        fetch = self.loader.adopt(source, start, stop)
+        failure = None
+        try:
+            if self.shared:
+                with self.shared.publisher(source, start, stop, fetch) as publisher:
+                    yield publisher
+            else:
+                yield fetch
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self.loader.settle(fetch, failure)
+
+    def has(self, source: Source, start: int | None = None) -> bool:
+        """Whether the block at `start`, or without it any block, is cached or on its way."""
+        if not self.enabled:
+            return False
+        index = (start or 0) // self.block_size
+        blocks = self.table.versions.get(source.key)
+        if blocks and (start is None or index in blocks):
+            return True
+        return self.shared is not None and self.shared.has(source, index)
+
+    def remove_file(self, file: str, unless: Callable[[str], bool] = lambda key: False) -> None:
+        """Drop every version of a file. Fetches in flight still serve those who wait for them."""
+        with self.loader.lock:
+            for key in self.table.keys_of(file):
+                if not unless(key):
+                    self.table.remove_version(key)
+
+    def flush(self) -> None:
+        with self.loader.lock:
+            for block in self.table:
+                self.table.remove(block)
+
+    def prune(self) -> None:
+        with self.loader.lock:
+            self.loader.prune()
+
+    def _walk(
+        self,
+        source: Source,
+        start: int,
+        stop: int,
+        out: memoryview | None,
+        stream: Stream | None,
+        verifier: Verifier | None,
+    ) -> int:
+        """Visit the blocks of a range in order, and return the offset reached."""
+        reader = stream or Stream()
+        if reader.ahead:
+            before = reader.ahead.window
+            reader.ahead.observe(start, stop)
+            if not (before and reader.ahead.window):
+                reader.frontier = 0
+        else:
+            reader.frontier = 0
+        if self._max_staleness:
+            self._start_sweeper()
+            self.prune()
+        size = self.block_size
+        position, failures, stalled = start, 0, False
+        try:
+            while position < stop:
+                blocks = self._take(source, position, stop, reader, stalled)
+                if not blocks:
+                    reached = self._from_shared(source, start, position, stop, out, verifier)
+                    if reached > position:
+                        position = reached
+                        continue
+                    stalled = True
+                    block = self._await(source, position, stop, reader)
+                    if block is None:
+                        position = self._without_room(source, start, position, stop, out, verifier)
+                        if position % size and position < stop:
+                            return position
+                        continue
+                    if block.error is not None:
+                        failures += not isinstance(block.error, Cancelled)
+                        _raise_unless_retried(block, reader, failures)
+                        continue
+                    with self.loader.lock:
+                        self._use(block, source, position, stop, reader)
+                    blocks, failures = [block], 0
+                for block in blocks:
+                    base = block.index * size
+                    low, high = position - base, min(stop - base, block.size)
+                    if low < high:
+                        if out is not None:
+                            whole = high - low == block.size
+                            data = block.view if whole else block.view[low:high]
+                            out[position - start : base + high - start] = data
+                            if verifier and whole:
+                                verifier.feed_block(base, block)
+                            elif verifier:
+                                verifier.feed(position, data)
+                        position = base + high
+                    if source.size is None and block.size < size:
+                        self._check_end(block, source, stop, reader)
+                        return position
+            return position
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                with self.loader.lock:
+                    self.table.repair()
+            raise
+        finally:
+            if stream is None:
+                reader.closed = True
+
+    def _take(
+        self, source: Source, position: int, stop: int, stream: Stream, stalled: bool
+    ) -> list[Block]:
+        """The finished blocks from `position` on. Also keeps the requests ahead of them going."""
+        blocks: list[Block] = []
+        first = position // self.block_size
+        last = min(first + _BATCH, -(-stop // self.block_size))
+        fetches = None
+        with self.loader.lock:
+            for index in range(first, last):
+                block = self.table.get(source.key, index)
+                if block is None or block.state is not _FINISHED:
+                    break
+                self._use(block, source, position, stop, stream)
+                blocks.append(block)
+            if blocks and (stalled or (stream.ahead and stream.ahead.window)):
+                fetches = self.loader.plan(source, position, stop, stream)
+                if stop == source.size:
+                    self.loader.forget(stream)
+        if fetches:
+            self.loader.start(fetches)
+        return blocks
+
+    def _use(self, block: Block, source: Source, position: int, stop: int, stream: Stream) -> None:
+        base = block.index * self.block_size
+        high = min(stop - base, block.size)
+        midway = high < block.size and stream.ahead is not None and stream.ahead.window > 0
+        if source.keep:
+            self.table.keep(block)
+        else:
+            self.table.use(block, max(position - base, 0), high, midway)
+
+    def _await(self, source: Source, position: int, stop: int, stream: Stream) -> Block | None:
+        """Wait for the block at `position`, fetching it if nobody is. None if it has no room."""
+        with self.loader.lock:
+            self.loader.note_stall(stream)
+            fetches = self.loader.plan(source, position, stop, stream)
+            block = self.table.get(source.key, position // self.block_size)
+        self.loader.start(fetches)
+        if block:
+            self.loader.wait(block, source, stream)
+        return block
+
+    def _from_shared(
+        self,
+        source: Source,
+        start: int,
+        position: int,
+        stop: int,
+        out: memoryview | None,
+        verifier: Verifier | None,
+    ) -> int:
+        """Copy what the shared tier has straight to the reader, and return the offset reached."""
+        size = self.block_size
+        while self.shared and position < stop and not self.table.get(source.key, position // size):
+            end = min(stop, position - position % size + size)
+            part = None if out is None else out[position - start : end - start]
+            if not self.shared.read(source, position, part, verifier):
+                break
+            source.counters.hits += part is not None
+            position = end
+        return position
+
+    def _without_room(
+        self,
+        source: Source,
+        start: int,
+        position: int,
+        stop: int,
+        out: memoryview | None,
+        verifier: Verifier | None,
+    ) -> int:
+        """The whole budget is in flight: this block goes into the reader's own memory instead."""
+        end = min(stop, position - position % self.block_size + self.block_size)
+        if out is None:
+            return end
+        source.counters.misses += 1
+        span = Span(source, position, out[position - start : end - start])
+        with Gather([[span]], self._fetch) as fetched:
+            filled = next(fetched)
+        if verifier:
+            verifier.feed(position, filled.out)
+        return filled.stop
+
+    def _check_end(self, short: Block, source: Source, stop: int, stream: Stream) -> None:
+        """A short block ends the file, so a later one with bytes is from another version."""
+        for index in range(short.index + 1, min(stop, stream.frontier) // self.block_size + 1):
+            block = self.table.get(source.key, index)
+            if block and block.stream is stream:
+                self.loader.wait(block, source, stream)
+        with self.loader.lock:
+            blocks = self.table.versions.get(source.key, {}).values()
+            if any(b.index > short.index and b.state is _FINISHED and b.size for b in blocks):
+                self.table.remove_version(source.key)
+                raise FileChangedError(
+                    f"the cached blocks of {source.file!r} are inconsistent: a short block comes "
+                    "before a later one"
+                )
+
+    def _split_by_presence(self, span: Span) -> list[tuple[Span, bool]]:
+        blocks = self.table.versions.get(span.source.key)
+        if not blocks or not span.out:
+            return [(span, False)] if span.out else []
+        size, parts, start = self.block_size, [], span.start
+        while start < span.stop:
+            index = start // size
+            present = index in blocks
+            while index * size < span.stop and (index in blocks) == present:
+                index += 1
+            stop = min(max(index, start // size + 1) * size, span.stop)
+            parts.append((span.cut(start, stop), present))
+            start = stop
+        return parts
+
+    def _start_sweeper(self) -> None:
+        if not self._sweeping:
+            self._sweeping = True
+            args = (weakref.ref(self),)
+            threading.Thread(target=_sweep, args=args, name="warmfs-sweep", daemon=True).start()
+
+
+def _fetch_from_source(source: Source, start: int, stop: int, receiver: Receiver) -> None:
+    source.fetch(start, stop, receiver)
+
+
+def _raise_unless_retried(block: Block, stream: Stream, failures: int) -> None:
+    """A reader tries once more after a guess or another reader's fetch has failed.
+
+    One more only, so that waiters do not take turns at failing, and none after a timeout, which
+    has used up the reader's deadline too.
+    """
+    assert block.error is not None
+    own = block.stream is stream and not block.guessed
+    if isinstance(block.error, Cancelled):
+        if stream.closed:
+            raise ValueError("the read was cancelled")
+    elif own or failures > 1 or isinstance(block.error, TimeoutError):
+        raise own_copy(block.error)
+
+
+def _sweep(reference: "weakref.ref[BlockCache]") -> None:
+    while cache := reference():
+        cache.prune()
+        del cache
+        time.sleep(1)

@@ -1,0 +1,316 @@
+"""Brings blocks into the table: claims them, merges them into requests, and wakes their readers."""
+
+import copy
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from warmfs._fork import reset_after_fork
+from warmfs.cache._arena import Arena
+from warmfs.cache._fetch import Fetch, Stream
+from warmfs.cache._readahead import MAX_WINDOW, request_size
+from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
+from warmfs.cache._table import Block, BlockTable, FetchState
+
+# A block that has waited this long for its reader gives way to other read-ahead.
+_ABANDONED_SECONDS = 10.0
+# Streams that stalled this recently share the room for read-ahead equally.
+_ACTIVE_SECONDS = 2.0
+# Where the size is unknown, every block beyond the end costs a useless fetch.
+_MAX_BLIND_BLOCKS = 16
+
+
+class Loader:
+    """`lock` guards the table, the blocks' states and waiters, and the fields of this class.
+
+    Nothing waits, fetches or starts a thread while holding it: methods that claim blocks return
+    their fetches, for the caller to `start` once it has let go.
+    """
+
+    def __init__(
+        self,
+        table: BlockTable,
+        block_size: int,
+        max_staleness: float,
+        clock: Callable[[], float],
+        fetch: Callable[[Source, int, int, Receiver], None],
+    ) -> None:
+        self.table = table
+        self.lock = threading.Lock()
+        self._block_size = block_size
+        self._max_staleness = max_staleness
+        self._clock = clock
+        self._fetch = fetch
+        self._arena = Arena(max(block_size, 1))
+        self._active: OrderedDict[int, float] = OrderedDict()
+        # With `max_staleness`: (key, index) -> (birth, whether the whole file expires with it).
+        self._births: OrderedDict[tuple[str, int], tuple[float, bool]] = OrderedDict()
+        reset_after_fork(self)
+
+    def _after_fork(self) -> None:
+        if self.lock.locked():
+            self.table.repair()
+        self.lock = threading.Lock()
+        for block in list(self.table.loading.blocks):
+            self.table.fail(block)
+
+    def plan(self, source: Source, start: int, stop: int, stream: Stream) -> list[Fetch]:
+        """Claim what a reader at `start` will need up to `stop`, and its read-ahead. Locked."""
+        self._abandon_unread()
+        table, size = self.table, self._block_size
+        urgency = Urgency.HINT if source.keep else Urgency.WANTED
+        span = min(stop - start, MAX_WINDOW, table.allowance(urgency))
+        if source.size is None:
+            span = self._blind_span(source, start, span)
+        window = 0
+        if stream.ahead and stream.ahead.window and source.size is not None:
+            share = table.allowance(Urgency.AHEAD) // max(len(self._active), 1)
+            window = min(stream.ahead.window, share)
+        # Several requests must fit in what little room there is, or the link would idle.
+        per_request = min(
+            request_size(span + window), max(table.allowance(Urgency.AHEAD) // 4, size)
+        )
+
+        fetches: list[Fetch] = []
+        if table.get(source.key, start // size) is None:
+            stream.frontier = start
+            first = min(stop, start - start % size + per_request)
+            self._claim(source, start, first, stream, Urgency.NEEDED, per_request, fetches)
+        horizon = start + span
+        if horizon < stop:
+            horizon -= horizon % per_request  # Wait until there is a whole request to make.
+        self._claim(
+            source, max(start, stream.frontier), horizon, stream, urgency, per_request, fetches
+        )
+        if window and stream.ahead and source.size is not None and stream.frontier >= stop:
+            horizon = min(max(stream.ahead.end, stop) + window, start + max(span, MAX_WINDOW))
+            if horizon < source.size and window >= 2 * per_request:
+                horizon -= horizon % per_request
+            horizon = min(horizon, source.size)
+            self._claim(
+                source, stream.frontier, horizon, stream, Urgency.AHEAD, per_request, fetches
+            )
+        return fetches
+
+    def request(
+        self, source: Source, start: int, stop: int, stream: Stream, urgency: Urgency
+    ) -> bool:
+        """Start fetching a range that nobody waits for yet. False if room ran out."""
+        fetches: list[Fetch] = []
+        with self.lock:
+            self._abandon_unread()
+            size, frontier = request_size(stop - start), stream.frontier
+            stop = min(stop, source.size or 0)
+            reached = self._claim(source, start, stop, stream, urgency, size, fetches)
+            stream.frontier = frontier  # That belongs to the stream's own read-ahead.
+        self.start(fetches)
+        return reached >= stop
+
+    def adopt(self, source: Source, start: int, stop: int) -> Fetch:
+        """A receiver for whole blocks that are already on their way. Call `settle` at its end."""
+        fetch = self._new_fetch(source, None, Urgency.NEEDED)
+        fetch.started = fetch.needed = True
+        with self.lock:
+            for offset in range(start, stop, self._block_size):
+                index, size = offset // self._block_size, min(self._block_size, stop - offset)
+                block = None
+                if self.table.get(source.key, index) is None:
+                    block = self.table.claim(source, index, size, Urgency.NEEDED)
+                if block:
+                    block.fetch, block.state = fetch, FetchState.FETCHING
+                fetch.blocks.append(block or size)
+        return fetch
+
+    def note_stall(self, stream: Stream) -> None:
+        """Locked."""
+        if stream.ahead:
+            stream.ahead.stall()
+            if stream.ahead.window:
+                self._active.pop(id(stream), None)
+                now = self._active[id(stream)] = self._clock()
+                while now - next(iter(self._active.values())) > _ACTIVE_SECONDS:
+                    self._active.popitem(last=False)
+
+    def forget(self, stream: Stream) -> None:
+        """Locked. The stream has reached the end of its file."""
+        self._active.pop(id(stream), None)
+
+    def start(self, fetches: list[Fetch]) -> None:
+        for fetch in fetches:
+            urgency = fetch.urgency
+            if urgency is Urgency.NEEDED and fetch.source.keep:
+                urgency = Urgency.HINT
+            fetch.source.schedule(partial(self._run, fetch), urgency)
+
+    def wait(self, block: Block, source: Source, stream: Stream) -> None:
+        """Return when the block is FINISHED or in ERROR."""
+        with self.lock:
+            if block.state in (FetchState.FINISHED, FetchState.ERROR):
+                return
+            signal = threading.Lock()
+            signal.acquire()
+            block.waiters = [*(block.waiters or ()), signal]
+            fetch: Fetch = block.fetch
+            own = fetch.stream is stream
+            fetch.needed |= not own
+            hurry = not fetch.started and not (own and fetch.urgency is Urgency.NEEDED)
+        if hurry and not (own and source.keep):
+            # It is still queued, or an interrupt kept its owner from queueing it. Whichever of
+            # the two jobs runs first does the work.
+            urgency = Urgency.HINT if source.keep else Urgency.NEEDED
+            fetch.source.schedule(partial(self._run, fetch), urgency)
+        began = time.perf_counter()
+        signal.acquire()
+        if not source.keep:
+            source.counters.waits += 1
+            source.counters.wait_seconds += time.perf_counter() - began
+
+    def settle(self, fetch: Fetch, error: BaseException | None) -> None:
+        """End a fetch. Each block that it did not fill fails, and its waiters wake."""
+        with self.lock:
+            for block in fetch.blocks:
+                if isinstance(block, Block) and block.state is not FetchState.FINISHED:
+                    block.error, block.fetch = error or Cancelled(), None
+                    self.table.fail(block)
+                    _wake(block)
+            fetch.blocks.clear()
+
+    def prune(self) -> None:
+        """Drop the blocks that are older than `max_staleness`. Locked."""
+        now = self._clock()
+        while self._births:
+            name, (born, whole_file) = next(iter(self._births.items()))
+            if now - born <= self._max_staleness:
+                return
+            del self._births[name]
+            if block := self.table.get(*name):
+                if block.state is not FetchState.FINISHED:
+                    continue
+                if whole_file:
+                    self.table.remove_version(block.key)
+                self.table.remove(block)
+
+    def _claim(
+        self,
+        source: Source,
+        start: int,
+        stop: int,
+        stream: Stream,
+        urgency: Urgency,
+        per_request: int,
+        fetches: list[Fetch],
+    ) -> int:
+        """Claim the missing blocks of a range, as far as there is room, and return how far."""
+        if start >= stop:
+            return stop
+        table, size = self.table, self._block_size
+        per_fetch = 1 if source.size is None else max(per_request // size, 1)
+        index, last = start // size, -(-stop // size)
+        fetch = None
+        while index < last:
+            if table.get(source.key, index):
+                fetch = None
+                index += 1
+                continue
+            if fetch is None or len(fetch.blocks) >= per_fetch:
+                # A trickle of one-block requests would cost more than waiting for room.
+                whole = min(per_fetch * size, stop - index * size)
+                if urgency is not Urgency.NEEDED and table.room(urgency) < whole:
+                    break
+                fetch = None
+            length = size if source.size is None else min(size, source.size - index * size)
+            block = table.claim(source, index, length, urgency)
+            if block is None:
+                break
+            if fetch is None:
+                fetch = self._new_fetch(source, stream, urgency)
+                fetches.append(fetch)
+            fetch.blocks.append(block)
+            block.fetch, block.stream = fetch, stream
+            block.guessed = urgency is Urgency.AHEAD
+            if urgency is Urgency.NEEDED:
+                urgency = Urgency.WANTED  # Only the first block is waited for.
+            index += 1
+        stream.frontier = max(stream.frontier, index * size)
+        return index * size
+
+    def _blind_span(self, source: Source, start: int, span: int) -> int:
+        """Cut `span` short at a block that has shown where the file ends."""
+        size = self._block_size
+        span = min(span, _MAX_BLIND_BLOCKS * size)
+        for index in range(start // size, -(-(start + span) // size)):
+            block = self.table.get(source.key, index)
+            if block and block.size < size:
+                return (index + 1) * size - start
+        return span
+
+    def _new_fetch(self, source: Source, stream: Stream | None, urgency: Urgency) -> Fetch:
+        publish = partial(self._publish, source.size is None)
+        return Fetch(source, stream, urgency, self._arena, publish)
+
+    def _run(self, fetch: Fetch) -> None:
+        with self.lock:
+            if fetch.started:
+                return
+            fetch.started = True
+            blocks = [block for block in fetch.blocks if isinstance(block, Block)]
+            for block in blocks:
+                block.state = FetchState.FETCHING
+        start = blocks[0].index * self._block_size
+        stop = start + sum(block.size for block in blocks)
+        del blocks, block  # Holding them would keep evicted blocks' memory in use.
+        try:
+            if fetch.wanted:
+                self._fetch(fetch.source, start, stop, fetch)
+                if fetch.wanted:
+                    fetch.end()
+        except BaseException as error:
+            self.settle(fetch, error)
+        else:
+            self.settle(fetch, None)
+
+    def _publish(self, unversioned: bool, block: Block, size: int) -> None:
+        with self.lock:
+            self.table.finish(block, size)
+            block.born, block.fetch = self._clock(), None
+            if block.guessed:
+                block.counters.read_ahead_bytes += size
+            if self._max_staleness and block.queue:
+                self._record_birth(block, unversioned)
+            _wake(block)
+
+    def _record_birth(self, block: Block, unversioned: bool) -> None:
+        self._births.pop((block.key, block.index), None)
+        self._births[block.key, block.index] = (block.born, unversioned)
+        # Evicted blocks leave their entries behind, which must not pile up until they expire.
+        if len(self._births) > 2 * self.table.count + 1024:
+            for name in [name for name in self._births if not self.table.get(*name)]:
+                del self._births[name]
+
+    def _abandon_unread(self) -> None:
+        now = self._clock()
+        while block := self.table.unread.oldest():
+            waited_for = block.stream is not None and not block.stream.closed
+            if waited_for and now - block.born <= _ABANDONED_SECONDS:
+                return
+            self.table.abandon(block)
+
+
+def _wake(block: Block) -> None:
+    for signal in block.waiters or ():
+        signal.release()
+    block.waiters = None
+
+
+def own_copy(error: BaseException) -> BaseException:
+    """A twin of an error that several threads raise, so that their tracebacks stay apart."""
+    try:
+        twin = copy.copy(error)
+    except Exception:
+        return error
+    if twin.args != error.args:
+        return error
+    twin.__cause__ = error.__cause__
+    return twin.with_traceback(error.__traceback__)

@@ -1,0 +1,72 @@
+"""Decides how far to read ahead of one reader, from its reads alone. No I/O, no threads."""
+
+_MIB = 1024 * 1024
+
+# At 1,250 MB/s, 32 connections that each wait 30 ms and then move 4 MiB keep this much in flight.
+MAX_WINDOW = 128 * _MIB
+# A request this large spends more time moving bytes than waiting for the first.
+MAX_REQUEST = 4 * _MIB
+# Splitting further than this saves under 10 ms at 100 MB/s, and requests are billed.
+_MIN_REQUEST = 1 * _MIB
+_REQUESTS_PER_WINDOW = 16
+
+# A read this close to the run's far end still belongs to it: tensors in name order, tar members
+# and records with gaps all seek a little.
+_SHORT_SEEK = 16 * _MIB
+# The window, as a multiple of the bytes that the run has used. Whoever starts at the first byte
+# nearly always goes on, and each step of a slow start would cost a round trip.
+_GAIN_FROM_START = 32
+_GAIN = 8
+# A header and then its record are two reads, and no stream.
+_MIN_READS = 3
+
+
+def request_size(span: int) -> int:
+    """The size of the requests into which `span` bytes are best split."""
+    return min(max(span // _REQUESTS_PER_WINDOW, _MIN_REQUEST), MAX_REQUEST)
+
+
+class ReadAhead:
+    """Follows one run of nearby reads. A run is a stream while it uses most of what it spans."""
+
+    __slots__ = ("_block_size", "_credit", "_eager", "_reads", "_start", "_used", "end", "window")
+
+    def __init__(self, block_size: int, eager: bool = True) -> None:
+        """`eager` trusts a first read at the start of the file."""
+        self._block_size = block_size
+        self._eager = eager
+        self._start = self._used = self._reads = self._credit = 0
+        self.end = 0
+        """The furthest byte of the run."""
+        self.window = 0
+        """How many bytes beyond `end` should be on their way."""
+
+    def observe(self, start: int, stop: int) -> None:
+        """Record a read."""
+        used = self._used + stop - start
+        span = max(self.end, stop) - min(self._start, start)
+        near = -2 * _SHORT_SEEK <= start - self.end <= _SHORT_SEEK
+        if near and (4 * used >= span or span <= self._block_size):
+            self._start, self.end = min(self._start, start), max(self.end, stop)
+            # Reading the same bytes again is no evidence for a stream.
+            self._used = min(used, span)
+            self._reads += 1
+            if 2 * used < span:
+                self.window = 0
+        else:
+            # A stream that jumps usually goes on streaming: it need not start from nothing.
+            self._credit = self.window // 2
+            self._start, self.end, self._used, self._reads = start, stop, stop - start, 1
+            self.window = 0
+
+    def stall(self) -> None:
+        """The last read has to wait. Only this grows the window, so slow readers hold little."""
+        if 2 * self._used < self.end - self._start or self._used < self._block_size:
+            return
+        if self._eager and self._start == 0:
+            target = self._used * _GAIN_FROM_START
+        elif self._reads >= (2 if self._credit else _MIN_READS):
+            target = max(self._used * _GAIN, self._credit)
+        else:
+            return
+        self.window = min(target, MAX_WINDOW)

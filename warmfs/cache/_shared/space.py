@@ -1,0 +1,285 @@
+"""The shared folder's budget: what it holds, what is admitted and what is evicted.
+
+Files lie in two pools, kept and passing, of 256 shards each. The ledger counts each shard's
+bytes, under that shard's own lock. A file is counted before it exists and after it is gone, so a
+process that dies in between leaves a count that is too high, never too low. The search for
+victims recounts the shards that it visits.
+
+A file's access time is its last use. Names are hashes, so any few shards are a fair sample, and
+their oldest files are among the oldest of all.
+"""
+
+import array
+import os
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from warmfs.cache import _admission
+from warmfs.cache._admission import Uses
+from warmfs.cache._shared.folder import Folder
+
+KEPT, PASSING = 0, 1
+POOLS = ("kept", "passing")
+SHARDS = 256
+
+_PAGE = 4096
+_COUNT = struct.Struct("q")
+_COUNTS_SIZE = len(POOLS) * SHARDS * _COUNT.size
+_USES = struct.Struct("Qqq")  # A fingerprint of the name, and its two times.
+_BYTES_PER_HISTORY_SLOT = 16 * 1024
+_SAMPLE = 256
+# Holders need microseconds. One that takes longer is stopped, and is passed over for a while.
+_LOCK_PATIENCE_SECONDS = 0.25
+_STUCK_SECONDS = 5.0
+# Left free on the volume: DataLoader passes its batches through /dev/shm too.
+_MAX_RESERVE = 2 << 30
+
+
+class Name(NamedTuple):
+    """A file's name, and a number that is as good as unique to it."""
+
+    text: str
+    number: int
+
+    @property
+    def shard(self) -> int:
+        return self.number % SHARDS
+
+    def path(self, pool: int) -> str:
+        return f"{POOLS[pool]}/{self.number % SHARDS:02x}/{self.text}"
+
+
+class _Victim(NamedTuple):
+    used: int
+    shard: int
+    path: str
+
+
+def _weight(size: int) -> int:
+    return max(-(-size // _PAGE), 1) * _PAGE
+
+
+class Space:
+    """Every method may raise `OSError`; `TimeoutError` if a shard's lock is stuck."""
+
+    def __init__(
+        self, folder: Folder, max_bytes: int, admission: bool, on_shortage: Callable[[str], None]
+    ) -> None:
+        self.folder = folder
+        self._history_slots = max(max_bytes // _BYTES_PER_HISTORY_SLOT, 64)
+        self._max_bytes = max_bytes - _weight(_COUNTS_SIZE + self._history_slots * _USES.size)
+        self._admission = admission
+        self._on_shortage = on_shortage
+        self._victims: tuple[deque[_Victim], ...] = (deque(), deque())
+        self._next_shard = [os.getpid() % SHARDS] * len(POOLS)
+        self._stuck: dict[int, float] = {}
+
+    def usage(self) -> tuple[int, int]:
+        """The bytes counted in each pool."""
+        counts = self._counts()
+        return sum(counts[:SHARDS]), sum(counts[SHARDS:])
+
+    def recount(self) -> int:
+        """Count every shard afresh, and return the total."""
+        for pool in (KEPT, PASSING):
+            for shard in range(SHARDS):
+                with suppress(TimeoutError):
+                    self._scan(pool, shard)
+        return sum(self.usage())
+
+    def clear(self) -> None:
+        for pool in (KEPT, PASSING):
+            for shard in range(SHARDS):
+                for victim in self._scan(pool, shard):
+                    self.remove(pool, shard, victim.path)
+        os.ftruncate(self.folder.ledger, _COUNTS_SIZE)
+
+    @contextmanager
+    def create(self, name: Name, size: int, keep: bool) -> Iterator[int]:
+        """Give a descriptor to write `size` bytes to, and publish the file if that succeeds."""
+        budget = self._budget(size)
+        pool = self._choose_pool(name, size, budget, keep)
+        root, path = self.folder.root, name.path(pool)
+        # One that is orphaned by a kill is counted, and evicted, like any other file.
+        draft = f"{path}.{os.urandom(6).hex()}"
+        descriptor = -1
+        try:
+            with self._locked(name.shard):
+                self._add(pool, name.shard, _weight(size))
+                descriptor = self._open_new(draft)
+                os.ftruncate(descriptor, size)
+            self._evict_down_to(budget, draft)
+            yield descriptor
+            with self._locked(name.shard):
+                self._unlink(pool, name.shard, path)
+                os.rename(draft, path, src_dir_fd=root, dst_dir_fd=root)
+        except BaseException:
+            with suppress(OSError):
+                self.remove(pool, name.shard, draft)
+            raise
+        finally:
+            if descriptor >= 0:
+                os.close(descriptor)
+
+    def remove(self, pool: int, shard: int, path: str) -> bool:
+        with self._locked(shard):
+            return self._unlink(pool, shard, path)
+
+    def promote(self, name: Name, size: int) -> None:
+        """Move a passing file to the kept pool."""
+        self._choose_pool(name, size, self._budget(0), keep=True)
+        root = self.folder.root
+        with self._locked(name.shard):
+            self._add(KEPT, name.shard, _weight(size))
+            self._make_parents(name.path(KEPT))
+            os.rename(name.path(PASSING), name.path(KEPT), src_dir_fd=root, dst_dir_fd=root)
+            self._add(PASSING, name.shard, -_weight(size))
+
+    def _budget(self, size: int) -> int:
+        volume = os.fstatvfs(self.folder.root)
+        if not volume.f_blocks:  # A volume without a limit.
+            return self._max_bytes
+        reserve = min(volume.f_blocks * volume.f_frsize // 2, _MAX_RESERVE)
+        spare = volume.f_bavail * volume.f_frsize - reserve
+        if spare >= self._max_bytes:
+            return self._max_bytes
+        budget = min(self._max_bytes, sum(self.usage()) + spare)
+        if spare < _weight(size) and budget < self._max_bytes:
+            self._on_shortage(f"its volume has room for {max(budget, 0) >> 20} MiB only")
+        return budget
+
+    def _choose_pool(self, name: Name, size: int, budget: int, keep: bool) -> int:
+        if not self._admission:
+            return KEPT
+        if self.usage()[KEPT] + size <= budget * _admission.FIRST_USE_SHARE:
+            return KEPT
+        now = time.time_ns()
+        slot = _COUNTS_SIZE + name.number % self._history_slots * _USES.size
+        record = os.pread(self.folder.ledger, _USES.size, slot).ljust(_USES.size, b"\0")
+        fingerprint, *times = _USES.unpack(record)
+        earlier = Uses(*times) if fingerprint == name.number else Uses()
+        if not keep and self.usage()[KEPT] + size <= budget * _admission.share(earlier):
+            return KEPT
+        victim = self._victim(KEPT) if keep or earlier.last else None
+        if victim and (keep or _admission.displaces(earlier, now, victim.used)):
+            self._evict(KEPT, victim)
+            return KEPT
+        os.pwrite(self.folder.ledger, _USES.pack(name.number, *earlier.then(now)), slot)
+        return PASSING
+
+    def _evict_down_to(self, budget: int, draft: str) -> None:
+        while sum(usage := self.usage()) > budget:
+            # Kept files give way too if they leave no room to pass, as when the budget shrinks.
+            crowded = usage[KEPT] > budget * _admission.KEPT_SHARE
+            for pool in (KEPT, PASSING) if crowded else (PASSING, KEPT):
+                if (victim := self._victim(pool)) and victim.path != draft:
+                    self._evict(pool, victim)
+                    break
+            else:
+                if sum(self.usage()) > budget:
+                    raise BlockingIOError("nothing can be evicted")
+
+    def _evict(self, pool: int, victim: _Victim) -> None:
+        with suppress(ValueError):
+            self._victims[pool].remove(victim)
+        with suppress(TimeoutError):
+            self.remove(pool, victim.shard, victim.path)
+
+    def _victim(self, pool: int) -> _Victim | None:
+        """One of the pool's least recently used files."""
+        victims = self._victims[pool]
+        for attempt in range(3):
+            if attempt:
+                victims.extend(self._sample(pool))
+            with suppress(IndexError):
+                while True:
+                    victim = victims[0]
+                    with suppress(FileNotFoundError):
+                        status = os.stat(victim.path, dir_fd=self.folder.root)
+                        if status.st_atime_ns == victim.used:
+                            return victim
+                    with suppress(ValueError):
+                        victims.remove(victim)
+        return None
+
+    def _sample(self, pool: int) -> list[_Victim]:
+        counts = self._counts()
+        found: list[_Victim] = []
+        for _ in range(SHARDS):
+            shard = self._next_shard[pool] = (self._next_shard[pool] + 1) % SHARDS
+            if counts[pool * SHARDS + shard]:
+                with suppress(TimeoutError):
+                    found += self._scan(pool, shard)
+            if len(found) >= _SAMPLE:
+                break
+        return sorted(found)[: -(-len(found) // 4)]
+
+    def _scan(self, pool: int, shard: int) -> list[_Victim]:
+        """List a shard, and correct its count."""
+        directory = f"{POOLS[pool]}/{shard:02x}"
+        found, total = [], 0
+        with self._locked(shard):
+            with suppress(FileNotFoundError):
+                descriptor = os.open(directory, os.O_RDONLY, dir_fd=self.folder.root)
+                try:
+                    for entry in os.listdir(descriptor):
+                        with suppress(FileNotFoundError):
+                            status = os.lstat(entry, dir_fd=descriptor)
+                            total += _weight(status.st_size)
+                            found.append(_Victim(status.st_atime_ns, shard, f"{directory}/{entry}"))
+                finally:
+                    os.close(descriptor)
+            os.pwrite(self.folder.ledger, _COUNT.pack(total), (pool * SHARDS + shard) * _COUNT.size)
+        return found
+
+    def _unlink(self, pool: int, shard: int, path: str) -> bool:
+        try:
+            size = os.lstat(path, dir_fd=self.folder.root).st_size
+            os.unlink(path, dir_fd=self.folder.root)
+        except FileNotFoundError:
+            return False
+        self._add(pool, shard, -_weight(size))
+        return True
+
+    def _open_new(self, path: str) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(path, flags, 0o600, dir_fd=self.folder.root)
+        except FileNotFoundError:
+            self._make_parents(path)
+            return os.open(path, flags, 0o600, dir_fd=self.folder.root)
+
+    def _make_parents(self, path: str) -> None:
+        shard = os.path.dirname(path)
+        for directory in (os.path.dirname(shard), shard):
+            with suppress(FileExistsError):
+                os.mkdir(directory, 0o700, dir_fd=self.folder.root)
+
+    def _counts(self) -> "array.array[int]":
+        counts = os.pread(self.folder.ledger, _COUNTS_SIZE, 0)
+        return array.array("q", counts.ljust(_COUNTS_SIZE, b"\0"))
+
+    def _add(self, pool: int, shard: int, change: int) -> None:
+        offset = (pool * SHARDS + shard) * _COUNT.size
+        stored = os.pread(self.folder.ledger, _COUNT.size, offset).ljust(_COUNT.size, b"\0")
+        count = min(max(_COUNT.unpack(stored)[0], 0), 1 << 60)  # The ledger may be damaged too.
+        os.pwrite(self.folder.ledger, _COUNT.pack(max(count + change, 0)), offset)
+
+    @contextmanager
+    def _locked(self, shard: int) -> Iterator[None]:
+        give_up = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while not self.folder.try_lock(shard):
+            now = time.monotonic()
+            if now > give_up:
+                self._stuck[shard] = now + _STUCK_SECONDS
+            if now < self._stuck.get(shard, 0):
+                raise TimeoutError("a shard of the shared cache is locked")
+            time.sleep(0.001)
+        try:
+            yield
+        finally:
+            self.folder.unlock(shard)
