@@ -1,0 +1,261 @@
+"""fsspec's questions about names: info, listings and globs."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from warmfs.errors import UnsupportedError
+from warmfs.front._base import BaseFileSystem, check_depth, has_slash
+from warmfs.front._namespace import below, bulk, has_magic
+from warmfs.front._version import Version
+from warmfs.plugins import Capability, FileStat
+
+Info = dict[str, Any]
+
+
+def describe(stat: FileStat) -> Info:
+    info: Info = {"name": stat.path, "size": stat.size}
+    info["type"] = "directory" if stat.is_dir else "file"
+    if stat.mtime_ns is not None:
+        info["mtime"] = stat.mtime_ns / 1e9
+    if stat.version and "ETag" not in stat.details:
+        info["etag"] = stat.version  # Hugging Face keys its downloads on this alone.
+    for name, value in stat.details.items():
+        info[name] = dict(value) if isinstance(value, dict) else value  # The cache's stays as is.
+    return info
+
+
+def _answer(found: Sequence[FileStat], detail: bool) -> Any:
+    # Where a file and a directory share a name, the file stands for it.
+    named = {stat.path: stat for stat in reversed(found)}
+    return {path: describe(named[path]) for path in sorted(named)} if detail else sorted(named)
+
+
+class Browsing(BaseFileSystem):
+    """Unlike fsspec's own, none of these turns an error into "not there"."""
+
+    def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
+        return describe(self._stat(path, kwargs, refresh, complete=True))
+
+    def exists(self, path: Any, refresh: bool = False, **kwargs: Any) -> bool:
+        return self._find_stat(path, kwargs, refresh) is not None
+
+    def isdir(self, path: Any) -> bool:
+        stat = self._find_stat(path, {}, False)
+        return stat is not None and stat.is_dir
+
+    def isfile(self, path: Any) -> bool:
+        return not has_slash(path) and self._names.find_file(*self._locate(path)) is not None
+
+    def size(self, path: Any) -> int:
+        return self._stat(path).size
+
+    def sizes(self, paths: Sequence[Any]) -> list[int]:
+        return list(bulk.map(self.size, paths, 64))
+
+    def version(self, path: Any) -> str:
+        """The file's version as of now. Give it to `open` as `if_version`."""
+        return self._stat(path, refresh=True).version
+
+    def modified(self, path: Any) -> datetime:
+        stat = self._stat(path)
+        if stat.mtime_ns is None and stat.partial and not stat.is_dir:
+            stat = self._stat(path, complete=True)
+        return datetime.fromtimestamp((stat.mtime_ns or 0) // 1000 / 1e6, UTC)
+
+    def created(self, path: Any) -> datetime:
+        """When this version was created, or else its modification time."""
+        info = self.info(path)
+        moment = info.get("created", info.get("ctime"))
+        if isinstance(moment, int | float):
+            return datetime.fromtimestamp(moment, UTC)
+        return moment if isinstance(moment, datetime) else self.modified(path)
+
+    def ukey(self, path: Any) -> str:
+        """A hash that changes when the file's content does."""
+        stat = self._stat(path)
+        # A fresh local file's version has two spellings, and its etag only one.
+        version = stat.details.get("etag", stat.version) if self._store.local else stat.version
+        text = f"{self._store.file_key(stat.path)}\0{stat.size}\0{version}"
+        return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+    def checksum(self, path: Any, refresh: bool = False) -> int:
+        self._refresh(path, refresh)
+        return int(self.ukey(path)[:32], 16)
+
+    def ls(
+        self,
+        path: Any,
+        detail: bool = False,
+        prefix: str = "",
+        refresh: bool = False,
+        **kwargs: Any,
+    ) -> list[Any]:
+        if kwargs.get("versions"):
+            raise UnsupportedError("listing a file's kept versions is unsupported")
+        self._refresh(path, refresh)
+        found = self._names.ls(self._strip_protocol(path), prefix)
+        return [describe(stat) for stat in found] if detail else _answer(found, detail)
+
+    def find(
+        self,
+        path: Any,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        prefix: str = "",
+        refresh: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        check_depth(maxdepth)
+        if kwargs.get("versions"):
+            raise UnsupportedError("listing a file's kept versions is unsupported")
+        top = self._strip_protocol(path)
+        found = self._names.find(top, maxdepth, prefix, has_slash(path), refresh)
+        return _answer([s for s in found if not s.is_dir or (withdirs and s.path)], detail)
+
+    def glob(
+        self,
+        path: Any,
+        maxdepth: int | None = None,
+        detail: bool = False,
+        withdirs: bool = True,
+        refresh: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        check_depth(maxdepth)
+        pattern, revision = self._locate(path)
+        if revision is None and has_magic(pattern):
+            found = self._names.glob(pattern, maxdepth, has_slash(path), refresh)
+            return _answer([stat for stat in found if withdirs or not stat.is_dir], detail)
+        if not self.exists(path, refresh):
+            return {} if detail else []
+        name = self._strip_protocol(path)
+        return {name: self.info(path)} if detail else [name]
+
+    def walk(
+        self,
+        path: Any,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = "omit",
+        detail: bool = False,
+        **kwargs: Any,
+    ) -> Iterator[tuple[str, Any, Any]]:
+        """As fsspec's, but "omit" passes over missing directories only. Links are not entered."""
+        check_depth(maxdepth)
+        top = self._strip_protocol(path)
+        try:
+            entries = self._names.ls(top, fresh=bool(kwargs.get("refresh")))
+        except OSError as error:
+            if callable(on_error):
+                on_error(error)
+            elif on_error == "raise" or not isinstance(
+                error, FileNotFoundError | NotADirectoryError
+            ):
+                raise
+            return
+        stats = {below(top, stat.path): stat for stat in entries if stat.is_dir}
+        dirs: Any = {name: describe(stat) for name, stat in stats.items()}
+        files: Any = {below(top, s.path): describe(s) for s in entries if not s.is_dir}
+        if not detail:
+            dirs, files = list(dirs), list(files)
+        if topdown:
+            yield top, dirs, files
+        for name in dirs if maxdepth != 1 else ():
+            if name in stats and not stats[name].is_link:
+                depth = maxdepth and maxdepth - 1
+                yield from self.walk(stats[name].path, depth, topdown, on_error, detail, **kwargs)
+        if not topdown:
+            yield top, dirs, files
+
+    def du(
+        self,
+        path: Any,
+        total: bool = True,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        found = self.find(path, maxdepth, withdirs, detail=True, **kwargs)
+        sizes = {name: info["size"] for name, info in found.items()}
+        return sum(sizes.values()) if total else sizes
+
+    def expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
+    ) -> list[str]:
+        """As fsspec's, but a name that exists is never read as a pattern."""
+        check_depth(maxdepth)
+        paths = list(path) if isinstance(path, list | tuple | set) else [path]
+
+        def expand(given: Any) -> list[str]:
+            name, revision = self._locate(given)
+            if revision or not (recursive or has_magic(name)):
+                return [self._strip_protocol(given)]
+            try:
+                return [stat.path for stat in self._expand(given, recursive, maxdepth).entries]
+            except FileNotFoundError:
+                return []
+
+        asks = recursive or any(has_magic(str(given)) for given in paths)
+        parts = bulk.map(expand, paths, 64) if asks and len(paths) > 1 else map(expand, paths)
+        if found := sorted({name for part in parts for name in part}):
+            return found
+        raise FileNotFoundError(path)
+
+    def invalidate_cache(self, path: Any = None) -> None:
+        """Ask the store again about `path` and all below it. Unchanged files keep their blocks."""
+        name = self._strip_protocol(path) if path else None
+        if name is not None and self._store.is_known_file(name):
+            self._store.forget(name)
+        else:
+            self._store.forget_all()
+
+    def split_path(self, path: Any) -> tuple[str, str, str | None]:
+        """The bucket, the key and the revision."""
+        name, revision = self._locate(path)
+        bucket, _, key = name.lstrip("/").partition("/")
+        return bucket, key, revision
+
+    def metadata(self, path: Any, refresh: bool = False, **kwargs: Any) -> dict[str, str]:
+        """The file's user metadata."""
+        self._store.require(Capability.METADATA, "metadata")
+        return dict(self.info(path, refresh, **kwargs).get("metadata") or {})
+
+    def getxattr(self, path: Any, attr: str, **kwargs: Any) -> str:
+        return self.metadata(path, **kwargs)[attr]
+
+    def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
+        store = self._store
+        store.require(Capability.SIGN, "signing URLs")
+        return store.call(store.backend.sign, self._strip_protocol(path), expiration, kwargs)
+
+    def url(self, path: Any, expires: int = 3600, **kwargs: Any) -> str:
+        """A signed URL, as s3fs gives."""
+        return self.sign(path, expires, **kwargs)
+
+    def _describe_version(self, version: Version) -> Info:
+        stat = version.stat
+        if stat.partial:
+            current = self._names.find_file(stat.path, version.revision, complete=True)
+            if current and current.version == stat.version:
+                stat = current
+        return describe(stat)
+
+    def _refresh(self, path: Any, refresh: bool, options: Info | None = None) -> None:
+        if refresh:
+            self._store.forget(*self._locate(path, options or {}))
+
+    def _stat(
+        self, path: Any, options: Info | None = None, refresh: bool = False, complete: bool = False
+    ) -> FileStat:
+        self._refresh(path, refresh, options)
+        name, revision = self._locate(path, options or {})
+        return self._names.info(name, revision, complete, has_slash(path))
+
+    def _find_stat(self, path: Any, options: Info, refresh: bool) -> FileStat | None:
+        try:
+            return self._stat(path, options, refresh)
+        except (FileNotFoundError, NotADirectoryError):
+            return None

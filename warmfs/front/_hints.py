@@ -1,0 +1,186 @@
+"""Telling warmfs what will be read: `prefetch`, and an iterator over many files."""
+
+import math
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+from warmfs._pool import Pool
+from warmfs._settings import MIB
+from warmfs.cache._admission import FIRST_USE_SHARE
+from warmfs.cache._fetch import Stream
+from warmfs.cache._source import Urgency
+from warmfs.front import _schemes
+from warmfs.front._ranges import pin_for, read_slice, resolve, restarting
+from warmfs.front._runtime import runtime
+from warmfs.front._version import Version
+
+Url = str | os.PathLike[str]
+U = TypeVar("U", bound=Url)
+Target = Url | tuple[Url, int | None, int | None]
+Range = tuple[Version, int, int]
+
+_FILES_IN_FLIGHT = 32
+# The iterator holds finished files outside the cache, so only small ones are read ahead whole.
+_MAX_HELD = 8 * MIB
+
+_coordinators = Pool("warmfs-prefetch", 8)
+_openers = Pool("warmfs-prefetch-open", _FILES_IN_FLIGHT)
+# Each of these keeps a window of requests going, so a few fill the link, in the order given.
+_warmers = Pool("warmfs-prefetch-read", 8)
+_readers = Pool("warmfs-iterate", 128)
+
+
+class Prefetch:
+    """A prefetch that is under way. `await` it, `wait` for it, `cancel` it, or forget it."""
+
+    def __init__(self, targets: Iterable[Target], options: Mapping[str, Any] | None) -> None:
+        self._options = options
+        self._future: Future[int] = Future()
+        self._pid = os.getpid()
+        self._streams: set[Stream] = set()
+        self._errors: list[Exception] = []
+        self._cached = 0
+        self._future.add_done_callback(self._close_streams)
+        _coordinators.start(lambda: self._run(targets))
+
+    @property
+    def bytes_cached(self) -> int:
+        """The size of the files and ranges that are complete so far."""
+        return self._cached
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Return `bytes_cached` once all is done.
+
+        Raises `TimeoutError`, `CancelledError`, or the error of the first file that failed.
+        """
+        if self._pid != os.getpid() and not self._future.done():
+            raise CancelledError("the prefetch stayed with the parent process")
+        return self._future.result(timeout)
+
+    def done(self) -> bool:
+        return self._future.done() or self._pid != os.getpid()
+
+    def cancel(self) -> bool:
+        """Stop, keeping what has arrived. Returns False if it had already finished."""
+        return self._pid == os.getpid() and self._future.cancel()
+
+    def __await__(self) -> Generator[Any, None, int]:
+        import asyncio
+
+        if self.done():
+            return self.wait()
+        return (yield from asyncio.wrap_future(self._future).__await__())
+
+    def _run(self, targets: Iterable[Target]) -> None:
+        try:
+            for size in _warmers.map(self._warm, self._within_budget(targets), _FILES_IN_FLIGHT):
+                self._cached += size
+        except Exception as error:
+            self._errors.append(error)
+        with suppress(InvalidStateError):  # It was cancelled.
+            if self._errors:
+                self._future.set_exception(self._errors[0])
+            else:
+                self._future.set_result(self._cached)
+
+    def _within_budget(self, targets: Iterable[Target]) -> Iterator[Range]:
+        # More would only push out the first files, which are the ones needed first.
+        settings = runtime.caches.settings
+        room = int(settings.max_bytes * FIRST_USE_SHARE)
+        # Opening brings a file's first block, which has to fit beside the budget's share.
+        ahead = (settings.max_bytes - room) // max(settings.block_size, 1)
+        with closing(_openers.map(self._open, targets, min(ahead, _FILES_IN_FLIGHT))) as opened:
+            for version, start, stop in filter(None, opened):
+                if room <= 0 or self._future.done():
+                    return
+                if stop - start > room:
+                    stop, room = start + room - room % settings.block_size, 0
+                yield version, start, stop
+                room -= stop - start
+
+    def _open(self, target: Target) -> Range | None:
+        url, start, end = target if isinstance(target, tuple) else (target, None, None)
+        try:
+            fs, path = _schemes.resolve(url, self._options)
+            if self._future.done() or not fs._store.blocks.enabled:
+                return None
+            first = None if (start or 0) < 0 else (start or 0) + 1
+            found = pin_for(fs._store, *fs._locate(path), (start, first), Urgency.HINT)
+        except Exception as error:  # One bad name must not keep the others cold.
+            self._errors.append(error)
+            return None
+        version = Version(found.store, found.stat, found.revision, keep=True)
+        return version, *resolve((start, end), version.size)
+
+    def _warm(self, target: Range) -> int:
+        version, start, stop = target
+        stream = Stream()
+        self._streams.add(stream)
+        try:
+            if not self._future.done():
+                version.store.blocks.warm(version, start, stop, stream)
+                return stop - start
+        except Exception as error:
+            self._errors.append(error)
+        finally:
+            stream.closed = True
+            self._streams.discard(stream)
+        return 0
+
+    def _close_streams(self, future: "Future[int]") -> None:
+        for stream in list(self._streams):
+            stream.closed = True
+
+
+def prefetch(
+    urls: Target | Iterable[Target], *, storage_options: Mapping[str, Any] | None = None
+) -> Prefetch:
+    """Start bringing files into the cache, in order, and return at once.
+
+    Each item is a URL, or `(url, start, end)` for a slice. Reads go ahead of it. It stops at three
+    quarters of `max_bytes`.
+    """
+    is_range = (
+        isinstance(urls, tuple)
+        and len(urls) == 3
+        and not isinstance(urls[1], str | os.PathLike | tuple)
+    )
+    many: Any = [urls] if is_range or isinstance(urls, str | os.PathLike) else urls
+    return Prefetch(list(many) if isinstance(many, list) else iter(many), storage_options)
+
+
+def iter_files(
+    urls: Iterable[U], *, in_flight: int = 64, storage_options: Mapping[str, Any] | None = None
+) -> Generator[tuple[U, bytes], None, None]:
+    """Yield `(url, content)` in order, while up to `in_flight` later files are being read.
+
+    `urls` is consumed lazily and may be endless. A file's error is raised when its turn comes.
+    Files above 8 MiB are only opened ahead, so memory stays bounded.
+    """
+    if isinstance(urls, str | os.PathLike):
+        raise TypeError("urls must be a collection of URLs, not a single one")
+    if in_flight < 1:
+        raise ValueError(f"in_flight must be at least 1, got {in_flight}")
+
+    def read(url: U, limit: float) -> bytes | None:
+        fs, path = _schemes.resolve(url, storage_options)
+
+        def attempt() -> bytes | None:
+            version = pin_for(fs._store, *fs._locate(path), (None, None))
+            return read_slice(version, 0, version.size) if version.size <= limit else None
+
+        return restarting(attempt)
+
+    def iterate() -> Generator[tuple[U, bytes], None, None]:
+        with closing(
+            _readers.map(lambda url: (url, read(url, _MAX_HELD)), urls, in_flight)
+        ) as files:
+            for url, held in files:
+                content = read(url, math.inf) if held is None else held
+                assert content is not None
+                yield url, content
+
+    return iterate()

@@ -1,0 +1,272 @@
+"""Files and directories, alike on stores whose directories are real and those that imply them.
+
+On an object store a file and a directory may share a name. The file answers to "p", and the
+directory to "p/" and to whatever lists.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from errno import ENOTDIR
+
+from fsspec.utils import glob_translate
+
+from warmfs._pool import Pool
+from warmfs.errors import not_found, os_error
+from warmfs.front._runtime import runtime
+from warmfs.front._store import Store
+from warmfs.plugins import Capability, FileStat, ListRequest
+
+bulk = Pool("warmfs-bulk", 64)
+"""Runs one job for each of many paths."""
+
+OnError = Callable[[str, OSError], None]
+
+_MAGIC = re.compile(r"[*?\[]")
+
+
+def join(directory: str, name: str) -> str:
+    return directory + name if directory in ("", "/") else f"{directory}/{name}"
+
+
+def below(directory: str, path: str) -> str:
+    return path[len(join(directory, "")) :]
+
+
+def has_magic(path: str) -> bool:
+    return _MAGIC.search(path) is not None
+
+
+def implied(path: str) -> FileStat:
+    """A directory that exists only through the names below it."""
+    return FileStat(path, is_dir=True, partial=True)
+
+
+def _order(stat: FileStat) -> tuple[str, bool]:
+    return stat.path, stat.is_dir
+
+
+class Namespace:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.real_directories = Capability.DIRECTORIES in store.capabilities
+
+    def info(
+        self, path: str, revision: str | None = None, complete: bool = False, slash: bool = False
+    ) -> FileStat:
+        """The file or directory. `slash` says that only a directory will do."""
+        store, cache = self.store, runtime.caches.stats
+        if self.real_directories or revision:
+            stat = store.stat(path, revision, complete)
+            if slash and not stat.is_dir:
+                raise os_error(ENOTDIR, path)
+            return stat
+        if path == store.backend.root:
+            return implied(path)
+        # Directories that were asked for with a slash may hide a file, so those are not kept.
+        key = store.key(path, "/directory")
+        if cache.lookup(key, store.max_age) and not cache.lookup(store.key(path), store.max_age):
+            return implied(path)
+        ticket = cache.ticket()
+        if not slash:
+            with suppress(FileNotFoundError):
+                return store.stat(path, None, complete)
+        if next(self._entries(ListRequest(path, limit=1)), None):
+            if not slash:
+                cache.insert(key, True, ticket, store.max_age)
+            return implied(path)
+        if slash and (stat := store.stat(path)).is_dir:  # An empty bucket.
+            return stat
+        raise not_found(path)
+
+    def find_info(
+        self, path: str, revision: str | None = None, slash: bool = False
+    ) -> FileStat | None:
+        """As `info`, with None where the store says that nothing is there."""
+        try:
+            return self.info(path, revision, slash=slash)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def find_file(
+        self, path: str, revision: str | None = None, complete: bool = False
+    ) -> FileStat | None:
+        """The file at `path`, if there is one. Needs no right to list."""
+        if path == self.store.backend.root:
+            return None
+        try:
+            stat = self.store.stat(path, revision, complete)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if stat.is_dir else stat
+
+    def ls(self, path: str, prefix: str = "", fresh: bool = False) -> list[FileStat]:
+        """A directory's children, or a file alone."""
+        try:
+            entries = self._list(path, prefix, False, fresh)
+        except NotADirectoryError:
+            entries = []
+        if entries:
+            return self._children(path, entries, fresh)
+        stat = self.info(path, complete=True)
+        return [] if stat.is_dir else [stat]
+
+    def descend(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        prefix: str = "",
+        fresh: bool = False,
+        on_error: OnError | None = None,
+    ) -> list[FileStat]:
+        """Everything below a directory, sorted, with the directory itself if it has a marker.
+
+        Raises `FileNotFoundError` or `NotADirectoryError` only where directories are real.
+        `on_error` is told of subdirectories that cannot be listed, which otherwise raise.
+        """
+        recursive = Capability.RECURSIVE_LIST in self.store.capabilities
+        if recursive and maxdepth != 1 and path != self.store.backend.root:
+            found = _with_implied(path, self._list(path, prefix, True, fresh), maxdepth)
+            return sorted(found, key=_order)
+        found = self._list(path, prefix, False, fresh)
+        level, depth = [stat for stat in found if stat.path != path], 1
+
+        def expand(directory: FileStat) -> list[FileStat]:
+            try:
+                if recursive:
+                    entries = self.descend(directory.path, maxdepth and maxdepth - 1, "", fresh)
+                else:
+                    entries = self._list(directory.path, "", False, fresh)
+            except (FileNotFoundError, NotADirectoryError):
+                return []  # Removed since its parent was listed.
+            except OSError as error:
+                if on_error is None:
+                    raise
+                on_error(directory.path, error)
+                return []
+            return [stat for stat in entries if stat.path != directory.path]
+
+        while level and depth != maxdepth:
+            directories = [stat for stat in level if stat.is_dir and not stat.is_link]
+            level = [stat for part in bulk.map(expand, directories, 32) for stat in part]
+            found, depth = found + level, depth + 1
+            if recursive:
+                break
+        return sorted(found, key=_order)
+
+    def find(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        prefix: str = "",
+        slash: bool = False,
+        fresh: bool = False,
+        on_error: OnError | None = None,
+    ) -> list[FileStat]:
+        """What `path` names and everything below it, sorted. Empty if nothing is there."""
+        if fresh:
+            self.store.forget(path)
+        if self.real_directories:
+            top = self.find_info(path, slash=slash)
+            if top is None or not top.is_dir:
+                return [top] if top else []
+            return [top, *self.descend(path, maxdepth, prefix, fresh, on_error)]
+        try:
+            found = self.descend(path, maxdepth, prefix, fresh, on_error)
+        except FileNotFoundError:  # No such bucket.
+            return []
+        if not found:
+            top = None if prefix else self.find_info(path, slash=slash)
+            return [top] if top else []
+        if found[0].path != path:
+            found.insert(0, implied(path))
+        file = None if slash or prefix else self.find_file(path)
+        return [file, *found] if file else found
+
+    def glob(self, pattern: str, maxdepth: int | None, slash: bool, fresh: bool) -> list[FileStat]:
+        """What matches a pattern. `slash` says that it ended in one, and wants directories."""
+        magic = _MAGIC.search(pattern)
+        assert magic
+        literal = pattern[: magic.start()]
+        root = literal.rpartition("/")[0] or self.store.backend.root
+        rest = below(root, pattern)
+        depth: int | None = rest.count("/") + 1
+        if "**" in rest:
+            depth = maxdepth and rest[: rest.index("**")].count("/") + maxdepth
+        try:
+            found = self.descend(root, depth, below(root, literal), fresh)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        if found and found[0].path != root:
+            found.insert(0, implied(root))
+        regex = re.compile(glob_translate(pattern + "/" * slash))
+        # "d/**" matches "d/" and "d/*" does not, so only there do directories get their slash.
+        marked = slash or pattern.endswith("/**")
+        return [
+            stat
+            for stat in found
+            if regex.match(stat.path + "/" * (marked and stat.is_dir))
+            and (stat.path != root or (root and rest == "**"))
+        ]
+
+    def _children(self, path: str, entries: list[FileStat], fresh: bool) -> list[FileStat]:
+        children = []
+        for stat in entries:
+            if stat.is_dir and stat.path == path + "/":
+                # "a//b" lies in a directory without a name, which no path could ask for.
+                children += self._children(
+                    stat.path, self._list(stat.path, "", False, fresh), fresh
+                )
+            elif stat.path != path:
+                children.append(stat)
+        return children
+
+    def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
+        """All pages, sorted. The list may be the cache's own: do not change it."""
+        store, caches = self.store, runtime.caches
+
+        def fetch() -> tuple[list[FileStat], float]:
+            ticket, start = caches.stats.ticket(), join(path, prefix)
+            entries = {
+                (stat.path, stat.is_dir): stat
+                for stat in self._entries(ListRequest(path, prefix, recursive))
+                if not prefix or stat.path.startswith(start)
+            }
+            found = [entries[key] for key in sorted(entries)]
+            store.remember(found, ticket)
+            return found, 0.0
+
+        key = store.key(path, "/tree" if recursive else "/children")
+        if prefix or fresh:
+            return fetch()[0]
+        # An empty listing may mean absence, which is never cached.
+        found: list[FileStat] = caches.listings.lookup_or_fetch(
+            key, fetch, store.listing_max_age, accept=bool
+        )
+        return found
+
+    def _entries(self, request: ListRequest) -> Iterator[FileStat]:
+        while True:
+            page = self.store.call(self.store.backend.list, request)
+            yield from page.entries
+            if page.next_token is None:
+                return
+            request = ListRequest(
+                request.path, request.prefix, request.recursive, page.next_token, request.limit
+            )
+
+
+def _with_implied(root: str, entries: list[FileStat], maxdepth: int | None) -> list[FileStat]:
+    """A recursive listing, with the directories that its names imply, down to `maxdepth`."""
+    directories = {stat.path for stat in entries if stat.is_dir}
+    found = list(entries)
+    for stat in entries:
+        parent = stat.path.rpartition("/")[0]
+        while len(parent) > len(root) and parent not in directories:
+            directories.add(parent)
+            if not parent.endswith("/"):
+                found.append(implied(parent))
+            parent = parent.rpartition("/")[0]
+    if maxdepth is None:
+        return found
+    return [stat for stat in found if below(root, stat.path).count("/") < maxdepth]

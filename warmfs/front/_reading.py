@@ -1,0 +1,120 @@
+"""fsspec's ways to read without a handle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from warmfs.front._browsing import Browsing
+from warmfs.front._namespace import bulk
+from warmfs.front._ranges import Bounds, read_slices
+from warmfs.front._reader import ReadFile
+from warmfs.plugins import Capability
+
+_IN_FLIGHT = 64
+
+# Options that decide whose bytes these are. They belong to the filesystem, which is cached by them.
+_IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
+
+
+def check_read_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None and any(word in name.lower() for word in _IDENTITY_WORDS):
+            raise ValueError(f"{name} is not supported for one read: give it to the filesystem")
+
+
+class Reading(Browsing):
+    def cat_file(
+        self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
+    ) -> bytes:
+        """`content[start:end]`, of one version."""
+        check_read_options(kwargs)
+        return read_slices(self._store, *self._locate(path, kwargs), [(start, end)])[0]
+
+    def cat(
+        self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
+    ) -> Any:
+        """As fsspec's, with the files read in parallel. Directories are left out."""
+        _check_on_error(on_error, "raise", "omit", "return")
+        many = isinstance(path, list | tuple | set)
+        paths: list[str] = []
+        for given in path if many else [path]:
+            name, revision = self._locate(given)
+            if revision or not (recursive or self._is_pattern(name)):
+                paths.append(self._strip_protocol(given))
+                continue
+            try:
+                entries = self._expand(given, recursive, kwargs.get("maxdepth")).entries
+            except FileNotFoundError:
+                paths.append(name)  # Reading it reports the absence, as `on_error` wants it.
+            else:
+                paths += [stat.path for stat in entries if not stat.is_dir]
+        if not many and paths == [self._strip_protocol(path)]:
+            return self.cat_file(paths[0], **kwargs)
+
+        def read(name: str) -> bytes | Exception:
+            try:
+                return self.cat_file(name, **kwargs)
+            except Exception as error:
+                if on_error == "raise":
+                    raise
+                return error
+
+        paths = list(dict.fromkeys(paths))
+        results = zip(paths, bulk.map(read, paths, _IN_FLIGHT), strict=True)
+        return {name: data for name, data in results if on_error != "omit" or type(data) is bytes}
+
+    def cat_ranges(
+        self,
+        paths: Sequence[Any],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **kwargs: Any,
+    ) -> list[Any]:
+        """Each `content[start:end]`. Those of one file are of one version, and neighbours share
+        a request whatever `max_gap` says."""
+        _check_on_error(on_error, "raise", "return")
+        check_read_options(kwargs)
+        if isinstance(paths, str):
+            raise TypeError("paths must be a list")
+        starts, ends = (
+            list(bound) if hasattr(bound, "__len__") else [bound] * len(paths)
+            for bound in (starts, ends)
+        )
+        if not len(paths) == len(starts) == len(ends):
+            raise ValueError(f"got {len(paths)} paths, {len(starts)} starts and {len(ends)} ends")
+        by_file: dict[tuple[str, str | None], list[int]] = {}
+        for index, path in enumerate(paths):
+            by_file.setdefault(self._locate(path, kwargs), []).append(index)
+        results: list[Any] = [None] * len(paths)
+
+        def read(file: tuple[str, str | None]) -> None:
+            slices: list[Bounds] = [(starts[index], ends[index]) for index in by_file[file]]
+            found: Sequence[object]
+            try:
+                found = read_slices(self._store, *file, slices)
+            except Exception as error:
+                if on_error == "raise":
+                    raise
+                found = [error] * len(slices)
+            for index, data in zip(by_file[file], found, strict=True):
+                results[index] = data
+
+        for _ in map(read, by_file) if len(by_file) == 1 else bulk.map(read, by_file, _IN_FLIGHT):
+            pass
+        return results
+
+    def map_region(self, path: Any) -> memoryview:
+        """A read-only view of a whole file: mapped if the backend can, and otherwise read."""
+        store = self._store
+        if Capability.MEMORY_REGION in store.capabilities:
+            return store.call(store.backend.map_region, self._strip_protocol(path))
+        return memoryview(self.cat_file(path))
+
+    def _open_reader(self, path: str, revision: str | None, first_read: int = 1) -> ReadFile:
+        return ReadFile(self, self._store.pin(path, revision, 0, first_read))
+
+
+def _check_on_error(value: str, *allowed: str) -> None:
+    if value not in allowed:
+        raise ValueError(f"on_error must be one of {', '.join(allowed)}, not {value!r}")

@@ -1,0 +1,47 @@
+"""What is known about a file, and its form in the shared tier."""
+
+import json
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from warmfs.plugins import Checksum, FileStat
+
+_DATETIME = "\0datetime"
+
+
+class Known(NamedTuple):
+    stat: FileStat
+    opened: bool = False
+    """Learned in order to read the file, and not from a listing or a look at its metadata."""
+
+
+def encode(known: Known, asked: float) -> bytes:
+    """`asked` is the wall-clock time at which the store was asked."""
+    stat = known.stat
+    fields = [stat.size, stat.version, stat.mtime_ns, stat.checksum]
+    try:
+        record = [asked, known.opened, *fields, dict(stat.details), stat.partial]
+        return json.dumps(record, default=_tag).encode()
+    except TypeError:  # A backend's details are not JSON: others will have to ask for them.
+        return json.dumps([asked, known.opened, *fields, {}, True]).encode()
+
+
+def decode(path: str, record: bytes) -> tuple[Known, float]:
+    asked, opened, size, version, mtime_ns, checksum, details, partial = json.loads(
+        record, object_hook=_untag
+    )
+    checksum = Checksum(*checksum) if checksum else None
+    stat = FileStat(
+        path, size, version, mtime_ns, checksum=checksum, details=details, partial=partial
+    )
+    return Known(stat, opened), asked
+
+
+def _tag(value: object) -> dict[str, str]:
+    if not isinstance(value, datetime):
+        raise TypeError(type(value))
+    return {_DATETIME: value.isoformat()}
+
+
+def _untag(value: dict[str, Any]) -> Any:
+    return datetime.fromisoformat(value[_DATETIME]) if _DATETIME in value else value

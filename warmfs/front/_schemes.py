@@ -1,0 +1,152 @@
+"""A filesystem class for each scheme, and its names in fsspec."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.registry import _registry, known_implementations
+
+from warmfs.front._async import AsyncFace
+from warmfs.plugins._registry import registry
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class WarmFileSystem(AsyncFace):
+    """An fsspec filesystem that reads through the process's caches. Threads may share it.
+
+    It holds no cache of its own, so making or unpickling one is cheap.
+    """
+
+    def _local(self) -> "WarmFileSystem":
+        # The kernel has these bytes already, and a copy reads them once.
+        return filesystem("file", cache=False)
+
+    def _owner_of(self, target: Any) -> "WarmFileSystem":
+        first = target[0] if isinstance(target, list | tuple) and target else target
+        match = _URL.match(first) if isinstance(first, str) else None
+        if match is None or match[1] in (*self.protocol, self.scheme):
+            return self
+        return filesystem(match[1])
+
+
+class WarmGCSFileSystem(WarmFileSystem):
+    scheme = "gs"
+    # fsspec's configuration, and Ray, look for the plain names here too.
+    protocol: tuple[str, ...] = ("warmgs", "warmgcs", "gs", "gcs")
+
+
+class WarmS3FileSystem(WarmFileSystem):
+    scheme = "s3"
+    protocol: tuple[str, ...] = ("warms3", "warms3a", "s3", "s3a")
+
+
+class WarmLocalFileSystem(WarmFileSystem):
+    scheme = "file"
+    protocol = ("warmfile",)
+    root_marker = "/"
+
+
+class GCSTakeover(WarmGCSFileSystem):
+    """Serves gs:// itself, and hands out URLs that other libraries know."""
+
+    protocol = ("gs", "gcs", "warmgs", "warmgcs")
+
+
+class S3Takeover(WarmS3FileSystem):
+    """Serves s3:// itself, and hands out URLs that other libraries know."""
+
+    protocol = ("s3", "s3a", "warms3", "warms3a")
+
+
+_classes: dict[str, type[WarmFileSystem]] = {
+    "gs": WarmGCSFileSystem,
+    "gcs": WarmGCSFileSystem,
+    "s3": WarmS3FileSystem,
+    "s3a": WarmS3FileSystem,
+    "file": WarmLocalFileSystem,
+}
+_TAKEOVER = {"gs": GCSTakeover, "gcs": GCSTakeover, "s3": S3Takeover, "s3a": S3Takeover}
+_displaced: dict[str, Any] = {}
+
+
+def class_for(scheme: str) -> type[WarmFileSystem]:
+    """Raises `PluginError`, listing the known schemes, if no plugin serves this one."""
+    if scheme.startswith("warm") and scheme not in _classes:
+        known = registry.known_schemes()
+        scheme = scheme[4:] if scheme not in known and scheme[4:] in known else scheme
+    root = registry.lookup(scheme).backend.root
+    if scheme not in _classes:
+        # Named so that pickle finds it again, through the package's `__getattr__`.
+        fields = {"scheme": scheme, "protocol": (f"warm{scheme}",), "__module__": "warmfs.front"}
+        _classes.setdefault(scheme, type(f"warm{scheme}", (WarmFileSystem,), fields))
+    _classes[scheme].root_marker = root
+    return _classes[scheme]
+
+
+def filesystem(protocol: str, **storage_options: Any) -> WarmFileSystem:
+    """The fsspec filesystem for a scheme such as "gs", "s3" or "file"."""
+    made: WarmFileSystem = class_for(protocol)(**storage_options)
+    return made
+
+
+def resolve(
+    url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> tuple[WarmFileSystem, str]:
+    """The filesystem and the path for a URL or a local path."""
+    text = os.fspath(url)
+    match = _URL.match(text)
+    fs = filesystem(match[1] if match else "file", **(storage_options or {}))
+    return fs, fs._strip_protocol(text)
+
+
+def open(url: str | os.PathLike[str], mode: str = "rb", **options: Any) -> Any:
+    """Open a URL or a local path, and return the file itself.
+
+    `encoding`, `errors`, `newline`, `compression`, `autocommit`, `if_version`, `content_type` and
+    `metadata` are for the file. The other keywords are storage options.
+    """
+    names = ("encoding", "errors", "newline", "compression", "autocommit", "if_version")
+    for_file = {
+        name: options.pop(name) for name in (*names, "content_type", "metadata") if name in options
+    }
+    return resolve(url, options)[0].open(os.fspath(url), mode, **for_file)
+
+
+def register() -> None:
+    """Make fsspec use warmfs for gs://, gcs://, s3:// and s3a:// in this process and its forks."""
+    for name, cls in _TAKEOVER.items():
+        _displaced.setdefault(name, _registry.get(name))
+        fsspec.register_implementation(name, cls, clobber=True)
+
+
+def unregister() -> None:
+    """Undo `register`."""
+    while _displaced:
+        name, previous = _displaced.popitem()
+        if _registry.get(name) is _TAKEOVER[name]:
+            del _registry[name]
+            if previous:
+                _registry[name] = previous
+
+
+def _announce(scheme: str, served: bool) -> None:
+    name = f"warm{scheme}"
+    if cls := _classes.get(scheme):  # Its instances belong to the plugin that went before.
+        for each in (cls, *cls.__subclasses__()):
+            each.clear_instance_cache()
+    ours = known_implementations.get(name, {}).get("class", "warmfs.front:")
+    if not ours.startswith("warmfs.front:"):
+        return  # The plugin's own entry point names a class of its choosing.
+    _registry.pop(name, None)
+    known_implementations.pop(name, None)
+    if served:
+        fsspec.register_implementation(name, f"warmfs.front:{name}")
+
+
+registry.watch(_announce)
+for _scheme in registry.known_schemes():
+    if f"warm{_scheme}" not in known_implementations:
+        _announce(_scheme, True)

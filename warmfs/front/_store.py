@@ -1,0 +1,331 @@
+"""Joins one backend to the process's caches: which version is current, and when to ask again."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, nullcontext
+from errno import EISDIR
+from functools import partial
+from typing import Any, TypeVar
+
+from warmfs._settings import MIB
+from warmfs.cache._blocks import BlockCache
+from warmfs.cache._source import Receiver, Urgency
+from warmfs.cache._stat import Ticket
+from warmfs.errors import TransientError, UnsupportedError, os_error
+from warmfs.front import _records
+from warmfs.front._download import Download
+from warmfs.front._link import Link
+from warmfs.front._records import Known
+from warmfs.front._runtime import runtime
+from warmfs.front._version import Version
+from warmfs.plugins import Backend, Capability, FileStat, ReadRequest, Retry
+
+T = TypeVar("T")
+
+# The most that a first request asks for. The rest goes in parallel once the size is known.
+_MAX_FIRST_REQUEST = 2 * MIB
+_CHANGE_SLOTS = 1024
+
+
+class _Endpoint:
+    """What all credentials for one store have in common."""
+
+    def __init__(self) -> None:
+        self.link = Link()
+        self.identities: set[str] = set()
+        self.caches_metadata = False
+        self.changed = [0.0] * _CHANGE_SLOTS
+        """When this process last knew a path to have changed, by the path's hash."""
+
+
+_endpoints: dict[str, _Endpoint] = {}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _spell(value: object) -> str:
+    """Equal only for equal options. An object's repr may hide what tells it from another."""
+    if isinstance(value, Mapping):
+        return repr(sorted((str(name), _spell(item)) for name, item in value.items()))
+    if isinstance(value, list | tuple):
+        return repr([_spell(item) for item in value])
+    if isinstance(value, str | bytes | int | float | os.PathLike | None):
+        return repr(value)
+    return os.urandom(16).hex()
+
+
+class Store:
+    """A backend as one filesystem sees it. Paths are normalised, and split from any revision."""
+
+    def __init__(
+        self,
+        name: str,
+        backend: Backend,
+        capabilities: Capability,
+        options: Mapping[str, Any],
+        *,
+        cache: bool,
+        max_age: float | None,
+        listing_max_age: float | None,
+        deadline: float,
+    ) -> None:
+        """`options` are the backend's, which stand for its identity if it names none."""
+        self.name = name
+        self.backend = backend
+        self.capabilities = capabilities
+        self.local = Capability.LOCAL in capabilities
+        self.counters = runtime.counters(name)
+        self._cache = cache
+        # The kernel already caches a local file's attributes, and knows when they change.
+        default = 0 if self.local or not cache else None
+        self.max_age = default if max_age is None else max_age
+        self.listing_max_age = self.max_age if listing_max_age is None else listing_max_age
+        kind = type(backend)
+        self.endpoint = _digest(f"{name}\0{kind.__module__}.{kind.__name__}\0{backend.endpoint()}")
+        identity = backend.identity()
+        self.identity = _digest(_spell(options) if identity is None else identity)
+        if self.endpoint not in _endpoints:
+            _endpoints.setdefault(self.endpoint, _Endpoint())
+        self._common = _endpoints[self.endpoint]
+        self._common.identities.add(self.identity)
+        self._common.caches_metadata |= self.max_age != 0 or self.listing_max_age != 0
+        self.link = self._common.link
+        backend.retry = Retry(deadline, self._on_retry)
+
+    @property
+    def blocks(self) -> BlockCache:
+        return runtime.caches.blocks if self._cache else runtime.caches.no_blocks
+
+    def require(self, capability: Capability, what: str) -> None:
+        if capability not in self.capabilities:
+            raise UnsupportedError(f"{what} is unsupported by the {self.name!r} backend")
+
+    def call(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """Run a backend operation, with retries."""
+
+        def attempt() -> T:
+            self.counters.requests += 1
+            return operation(*arguments)
+
+        with self._waiting():
+            return self.backend.retry.call(attempt)
+
+    def file_key(self, path: str) -> str:
+        return f"{self.endpoint}:{path}"
+
+    def key(self, path: str, kind: str = "", identity: str = "") -> str:
+        """Names something known about a path. `kind` is a revision, or a word after a "/"."""
+        return f"{self.endpoint}:{identity or self.identity}:{kind}\0{path}"
+
+    def stat(self, path: str, revision: str | None = None, complete: bool = False) -> FileStat:
+        """The backend's `stat`, no older than the staleness bound."""
+
+        def accept(known: Known) -> bool:
+            return not (complete and known.stat.partial)
+
+        def ask(earlier: Known | None) -> Known:
+            return Known(self.call(self.backend.stat, path, revision))
+
+        return self._lookup(path, revision, accept, ask).stat
+
+    def pin(
+        self,
+        path: str,
+        revision: str | None,
+        start: int = 0,
+        stop: int = 1,
+        urgency: Urgency = Urgency.NEEDED,
+    ) -> Version:
+        """The current version of a file of which that range is likely to be read first.
+
+        Where the store must be asked and nothing is cached, the request brings those bytes too,
+        unless `start` is negative.
+        """
+        if self.local:
+            stat = self.call(self.backend.stat, path, revision)
+            self._note_current(stat, revision)
+        else:
+            stat = self._lookup(
+                path,
+                revision,
+                partial(self._can_open, stop - start),
+                partial(self._ask_to_open, path, revision, start, stop, urgency),
+            ).stat
+        if stat.is_dir:
+            raise os_error(EISDIR, path)
+        return Version(self, stat, revision)
+
+    def is_known_file(self, path: str) -> bool:
+        """Whether `path` is a file of which forgetting leaves nothing stale below it."""
+        known: Known | None = runtime.caches.stats.lookup(self.key(path), math.inf)
+        return known is not None and not known.stat.is_dir
+
+    def remember(self, stats: list[FileStat], ticket: Ticket) -> None:
+        """Feed the stat cache from a listing."""
+        cache = runtime.caches.stats
+        for stat in stats if self.max_age != 0 else ():
+            if not stat.is_dir:
+                cache.insert(self.key(stat.path), Known(stat), ticket, self.max_age)
+
+    def forget(self, path: str, revision: str | None = None) -> None:
+        """Drop what is known of a path and the directories above it, for every identity."""
+        caches = runtime.caches
+        self._common.changed[hash(path) % _CHANGE_SLOTS] = time.time()
+        for identity in list(self._common.identities):
+            for kind in {"", revision or ""}:
+                if caches.blocks.shared and not self.local:
+                    caches.blocks.shared.set_record(self.key(path, kind, identity), None)
+                caches.stats.delete(self.key(path, kind, identity))
+            above = path
+            while True:
+                caches.stats.delete(self.key(above, "/directory", identity))
+                caches.listings.delete(self.key(above, "/children", identity))
+                caches.listings.delete(self.key(above, "/tree", identity))
+                if not above:
+                    break
+                above = above.rpartition("/")[0]
+
+    def forget_all(self) -> None:
+        self._common.changed[:] = [time.time()] * _CHANGE_SLOTS
+        runtime.caches.stats.clear()
+        runtime.caches.listings.clear()
+
+    @contextmanager
+    def changing(self, *paths: str, revision: str | None = None) -> Iterator[None]:
+        """Around a change to these paths. Even one that fails may have happened."""
+        try:
+            yield
+        finally:
+            for path in paths:
+                self.forget(path, revision)
+                runtime.caches.blocks.remove_file(self.file_key(path))
+            if self.local and self._common.caches_metadata:
+                self.forget_all()  # Links and renamed parents give a file any number of names.
+
+    def _lookup(
+        self,
+        path: str,
+        revision: str | None,
+        accept: Callable[[Known], bool],
+        ask: Callable[[Known | None], Known],
+    ) -> Known:
+        caches, key = runtime.caches, self.key(path, revision or "")
+        known: Known | None = caches.stats.lookup(key, self.max_age)
+        if known and accept(known):
+            self.counters.stat_hits += 1
+            return known
+        shared = None if self.local else self.blocks.shared
+        max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
+
+        def learn() -> tuple[Known, float]:
+            """The answer and its age."""
+            earlier, age = None, math.inf
+            with shared.exclusive(key) if shared and max_age else nullcontext():
+                if shared and (record := shared.get_record(key)):
+                    earlier, asked = _records.decode(path, record)
+                    if self._unchanged_since(path, asked):
+                        age = time.time() - asked
+                if earlier and 0 <= age < max_age and accept(earlier):
+                    self.counters.stat_hits += 1
+                    return earlier, age
+                self.counters.stat_misses += 1
+                asked = time.time()
+                known = ask(earlier)
+                if shared and not known.stat.is_dir and self._unchanged_since(path, asked):
+                    shared.set_record(key, _records.encode(known, asked))
+            self._note_current(known.stat, revision)
+            return known, 0.0
+
+        learned: Known = caches.stats.lookup_or_fetch(key, learn, max_age, accept)
+        return learned
+
+    def _unchanged_since(self, path: str, moment: float) -> bool:
+        return self._common.changed[hash(path) % _CHANGE_SLOTS] < moment
+
+    def _note_current(self, stat: FileStat, revision: str | None) -> None:
+        """Free the blocks of versions that have been replaced."""
+        blocks, file = self.blocks, self.file_key(stat.path)
+        if revision is None and blocks.table.keys_of(file):
+            current = Version(self, stat).key.partition(":")[2]
+            blocks.remove_file(file, unless=lambda key: key.partition(":")[2] == current)
+
+    def _can_open(self, first_read: int, known: Known) -> bool:
+        """A file that one request brings whole is better read afresh than by an old stat."""
+        blocks = self.blocks
+        if known.opened or not blocks.enabled:
+            return True
+        small = known.stat.size <= max(min(first_read, _MAX_FIRST_REQUEST), blocks.block_size)
+        return not small or blocks.has(Version(self, known.stat))
+
+    def _ask_to_open(
+        self,
+        path: str,
+        revision: str | None,
+        start: int,
+        stop: int,
+        urgency: Urgency,
+        earlier: Known | None,
+    ) -> Known:
+        blocks = self.blocks
+        keys = blocks.table.keys_of(self.file_key(path))
+        if (
+            not blocks.enabled
+            or start < 0
+            or any(key.startswith(self.identity) for key in keys)
+            or (earlier and blocks.has(Version(self, earlier.stat), start))
+        ):
+            # What is cached is probably still good, and must not be downloaded again.
+            return Known(self.call(self.backend.stat, path, revision), opened=True)
+        size = blocks.block_size
+        stop = min(stop, start + _MAX_FIRST_REQUEST)
+        request = ReadRequest(path, start - start % size, -(-stop // size) * size, None, revision)
+        answer: Future[FileStat] = Future()
+        job = partial(self._read_first, blocks, request, answer)
+        self.link.start(job, urgency)
+        with self._waiting():
+            return Known(answer.result(), opened=True)
+
+    def _read_first(
+        self, blocks: BlockCache, request: ReadRequest, answer: "Future[FileStat]"
+    ) -> None:
+        """Download a range of whichever version is current into the cache, and say which it is."""
+        stats: list[FileStat] = []
+
+        def adopt(stat: FileStat) -> Receiver:
+            version, stop = Version(self, stat, request.revision), min(request.stop, stat.size)
+            receiver = scope.enter_context(blocks.adopt(version, request.start, stop))
+            stats.append(stat)
+            # Other processes are held back until the answer, and should then find the blocks.
+            if not blocks.shared:
+                answer.set_result(stat)
+            return receiver
+
+        try:
+            with ExitStack() as scope:
+                Download(self.backend, self.link, self.counters, request, on_stat=adopt).run()
+        except BaseException as error:
+            if not stats:
+                answer.set_exception(error)
+        if not answer.done():
+            answer.set_result(stats[0])
+
+    def _on_retry(self, error: TransientError) -> None:
+        self.counters.retries += 1
+        if error.throttled:
+            self.link.pacer.throttled(time.monotonic())
+            self.link.adjust()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.counters.waits += 1
+            self.counters.wait_seconds += time.perf_counter() - began

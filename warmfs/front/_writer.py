@@ -1,0 +1,286 @@
+"""The file object for writing. Only a clean close publishes."""
+
+import _thread
+import atexit
+import dis
+import io
+import logging
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from warmfs.errors import WriteDeniedError
+from warmfs.front._store import Store
+from warmfs.plugins import Writer, WriteRequest
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_log = logging.getLogger("warmfs.write")
+
+_BUFFER = 256 * 1024
+_WITH_EXCEPT_START = dis.opmap["WITH_EXCEPT_START"]
+_FINALISER_PATIENCE_SECONDS = 5.0
+
+_MODES = {"overwrite": "wb", "create": "xb", "append": "ab"}
+
+
+@contextmanager
+def denial_as_error(path: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise WriteDeniedError(f"writing {path!r} was denied: {error}") from error
+
+
+def _unclean_caller() -> tuple[str, int] | None:
+    """The nearest finaliser, or `with` statement that is passing an exception to `__exit__`.
+
+    Wrappers such as `TextIOWrapper` and fsspec's `OpenFile` answer both with a plain `close()`,
+    so the stack is the only witness.
+    """
+    handling = sys.exception() is not None
+    frame: Any = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "__del__":
+            return "finaliser", id(frame)
+        if handling and frame.f_code.co_code[frame.f_lasti] == _WITH_EXCEPT_START:
+            return "exception", id(frame)
+        frame = frame.f_back
+    return None
+
+
+class _Upload(io.RawIOBase):
+    """The backend's writer, with small writes gathered. Closing it does nothing."""
+
+    def __init__(self, store: Store, request: WriteRequest) -> None:
+        self.writer: Writer | None = None
+        self._store = store
+        self._path = request.path
+        self._pending = bytearray()
+        self._count = 0
+        self._pid = os.getpid()
+        with denial_as_error(self._path):
+            self.writer = store.backend.retry.call(lambda: store.backend.open_writer(request))
+
+    @property
+    def inherited(self) -> bool:
+        return self._pid != os.getpid()
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._count
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        with memoryview(data) as view:
+            size = view.nbytes
+            if self.writer is None:  # A compressor's last words, after an abort.
+                return size
+            if size < _BUFFER or not view.c_contiguous:
+                self._pending += view if view.c_contiguous else view.tobytes()
+                if len(self._pending) >= _BUFFER:
+                    self.drain()
+            else:
+                self.drain()
+                self._send(view.cast("B"))
+        self._count += size
+        return size
+
+    def drain(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        if pending:
+            self._send(memoryview(pending))
+
+    def close(self) -> None:
+        pass
+
+    def commit(self) -> None:
+        assert self.writer
+        with self._store.changing(self._path), denial_as_error(self._path):
+            self.writer.commit()
+        self.writer = None
+
+    def abort(self) -> None:
+        writer, self.writer, self._pending = self.writer, None, bytearray()
+        if writer and not self.inherited:
+            try:
+                writer.abort()
+            except Exception as error:  # It must not hide the error that led here.
+                _log.warning("could not clean up the unfinished %r: %s", self._path, error)
+
+    def _send(self, data: memoryview) -> None:
+        assert self.writer
+        with denial_as_error(self._path):
+            self.writer.write(data)
+        self._store.counters.bytes_written += len(data)
+
+
+_unfinished: "weakref.WeakSet[WriteFile]" = weakref.WeakSet()
+
+
+class WriteFile(io.BufferedIOBase):
+    """A new version of a file, invisible until `close`. `flush` publishes nothing.
+
+    An exception that leaves a `with` block, a failed write, garbage collection and a forked child
+    all leave the old content in place. With `autocommit=False`, `commit` publishes instead.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        request: WriteRequest,
+        autocommit: bool = True,
+        compressor: Callable[..., Any] | None = None,
+        offset: Callable[[], int] = lambda: 0,
+    ) -> None:
+        """`offset` gives the position of the first byte, which `tell` asks for only if called."""
+        self.path = self.name = request.path
+        self.mode = _MODES[request.mode]
+        self.autocommit = autocommit
+        self._offset: Callable[[], int] | int = offset
+        self._count = 0
+        self._failure: BaseException | None = None
+        self._opened_under = _unclean_caller()
+        self._upload = _Upload(store, request)
+        _unfinished.add(self)
+        with self._aborting():
+            self._out = compressor(self._upload, mode="w") if compressor else self._upload
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        if callable(self._offset):
+            self._offset = self._offset()
+        return self._offset + self._count
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        if self.closed:
+            raise ValueError("I/O operation on closed file")
+        self._check_usable()
+        size = memoryview(data).nbytes
+        try:
+            self._out.write(data)
+        except BaseException as error:
+            self._fail(error)
+            raise
+        self._count += size
+        return size
+
+    def flush(self, force: bool = False) -> None:
+        super().flush()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        caller = _unclean_caller()
+        reason = caller[0] if caller and caller != self._opened_under else None
+        if reason == "finaliser":
+            self._drop()
+        elif reason or self._upload.inherited:
+            self.discard()
+        else:
+            self._finish()
+
+    def commit(self) -> None:
+        """Publish, closing the file first. Does nothing after a commit or a discard."""
+        self._finish()
+        if self._upload.writer:
+            self._check_usable()
+            with self._aborting():
+                self._upload.commit()
+
+    def discard(self) -> None:
+        """Close the file and publish nothing."""
+        self._upload.abort()
+        super().close()
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind:
+            self.discard()
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_upload"):
+            self._drop()
+
+    def __repr__(self) -> str:
+        return f"<warmfs file {self.path!r} for writing>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a file that is open for writing cannot be pickled")
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        """`TextIOWrapper` and `BufferedWriter` call this when collected, just before `close`."""
+        self._drop()
+
+    def _finish(self) -> None:
+        if self.closed:
+            return
+        try:
+            self._check_usable()
+            with self._aborting():
+                self._out.close()
+                self._upload.drain()
+                if self.autocommit:
+                    self._upload.commit()
+        finally:
+            super().close()
+
+    def _drop(self) -> None:
+        if self._upload.writer is None or self._upload.inherited:
+            self.discard()
+            return
+        super().close()
+        # A finaliser can interrupt code that holds a lock which aborting needs. On a thread of
+        # its own, the abort then merely waits.
+        done = _thread.allocate_lock()
+        done.acquire()
+
+        def abort(upload: _Upload = self._upload) -> None:
+            upload.abort()
+            done.release()
+
+        try:
+            if sys.is_finalizing():
+                raise RuntimeError
+            _thread.start_new_thread(abort, ())
+            done.acquire(timeout=_FINALISER_PATIENCE_SECONDS)
+        except RuntimeError:
+            abort()
+        # Not a ResourceWarning, which Python hides by default: data has been thrown away.
+        ending = "closed" if self.autocommit else "committed"
+        warnings.warn(f"{self.path!r} was never {ending}, so nothing was written", stacklevel=1)
+
+    def _check_usable(self) -> None:
+        if self._failure:
+            raise OSError(
+                f"{self.path!r} was not written, since an earlier write failed: {self._failure!r}"
+            ) from self._failure
+        if self._upload.inherited:
+            raise OSError(f"{self.path!r} was opened for writing by the parent process")
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error
+        self._upload.abort()
+
+    @contextmanager
+    def _aborting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+
+@atexit.register
+def _drop_unfinished() -> None:
+    """Abort now, while threads and imports still work."""
+    for file in list(_unfinished):
+        file._drop()
