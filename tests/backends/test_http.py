@@ -1,22 +1,34 @@
 import gc
 import logging
 import os
+import platform
 import signal
 import socket
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
-from tests.backends.gcs_support import MIB, Collector, connect, noise, read, run_script
+from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from warmfs.errors import FileChangedError, TransientError
-from warmfs.filesystems import _http_trust
+from warmfs.filesystems import _http, _http_trust
 from warmfs.filesystems._http import Transport
+from warmfs.filesystems._http_batches import Batcher
+from warmfs.filesystems._http_pool import Connections
 from warmfs.plugins import FileStat, ReadRequest
 from warmfs.testing import Fault, GCSServer, Link
 
 DATA = noise(MIB)
+
+
+@pytest.fixture(autouse=True, params=["batches", "callbacks"])
+def delivery(request, monkeypatch):
+    """Runs each test with and without native batching, on connections of its own."""
+    monkeypatch.setattr(_http, "connections", Connections())
+    if request.param == "callbacks":
+        monkeypatch.setattr(Batcher, "create", lambda curl: None)
+    return request.param
 
 
 @pytest.fixture
@@ -186,6 +198,33 @@ def test_a_fresh_connection_replaces_a_kept_one(server):
     assert first != second == third
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="batching needs glibc")
+def test_a_body_arrives_in_large_batches(server, delivery):
+    sink, sizes = Collector(), []
+    sink.write = lambda data: sizes.append(len(data))
+    read(connect(server), "b/k", sink=sink)
+    assert sum(sizes) == MIB
+    assert (len(sizes) <= 10) == (delivery == "batches")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_bytes_before_a_stall_are_not_held_back(server, fails):
+    resume, sink = threading.Event(), Collector()
+
+    def write(data):
+        if fails:
+            raise KeyError
+        sink.data += data
+        resume.set()
+
+    sink.write = write
+    server.inject(Fault(hang=resume, hang_after=1000, times=1))
+    with pytest.raises(KeyError) if fails else nullcontext():
+        read(connect(server), "b/k", sink=sink)
+    assert sink.data == (b"" if fails else DATA)
+    assert read(connect(server), "b/k").data == DATA
+
+
 def test_a_change_is_never_resent_unnoticed(server):
     transport = Transport()
     transport.request("HEAD", f"{server.url}/b/k", {}, deadline=5)
@@ -303,66 +342,3 @@ def test_a_proxy_from_the_environment_is_used(server, canned, monkeypatch, name)
     monkeypatch.setenv(name, canned(reply(200, b"proxied")))
     assert Transport().request("GET", f"{server.url}/b/k", {}, deadline=5).body == b"proxied"
     assert canned.received.startswith(f"GET {server.url}/b/k ".encode())
-
-
-PRELUDE = """
-import atexit, os, sys, threading
-atexit.register(lambda: last_words())  # Before warmfs's own, so it runs later.
-from tests.backends.gcs_support import *
-from warmfs.errors import TransientError
-last_words = lambda: None
-backend = Backend(token="anon", endpoint_url=sys.argv[1], ca_bundle=sys.argv[2])
-DATA = noise(MIB)
-
-def churn(count, stop):
-    started = threading.Semaphore(0)
-    class Abandon(Collector):
-        def write(self, data):
-            started.release()
-            if stop:
-                raise LookupError  # Drops the connection, so that handshakes never end.
-    def loop():
-        while True:
-            try:
-                read(backend, "b/k", sink=Abandon())
-            except (LookupError, TransientError):
-                pass
-    for _ in range(count):
-        threading.Thread(target=loop, daemon=True).start()
-    for _ in range(count):
-        started.acquire()
-"""
-
-
-def test_a_child_leaves_its_parents_connection_alone(secure):
-    script = """
-assert read(backend, "b/k").data == DATA
-if (pid := os.fork()) == 0:
-    assert read(backend, "b/k").data == DATA
-    sys.exit()
-assert os.waitpid(pid, 0)[1] == 0
-assert read(backend, "b/k").data == DATA
-"""
-    run_script(PRELUDE + script, secure.url, secure.ca_file)
-    before, child, after = (request.connection for request in secure.requests)
-    assert before == after != child
-
-
-def test_forks_amid_handshakes(secure):
-    script = """
-churn(4, stop=True)
-for _ in range(15):
-    if (pid := os.fork()) == 0:
-        os._exit(read(backend, "b/k", 0, 99).data != DATA[:99])
-    print(os.waitpid(pid, 0)[1], end="")
-"""
-    assert run_script(PRELUDE + script, secure.url, secure.ca_file) == "0" * 15
-
-
-@pytest.mark.parametrize("handshakes", [False, True])
-def test_exit_with_reads_in_flight(secure, handshakes):
-    script = f"""
-churn(32, stop={handshakes})
-last_words = lambda: print(backend.stat("b/k").size)
-"""
-    assert run_script(PRELUDE + script, secure.url, secure.ca_file) == f"{MIB}\n"

@@ -72,12 +72,12 @@ class Transport:
 
         `body` is not copied. `deadline` bounds silence, not the length of the transfer.
         """
-        chunks: list[bytes] = []
+        received = bytearray()
         pieces = [body] if isinstance(body, bytes) else body
         if pieces is None and method in ("POST", "PUT", "PATCH"):
             pieces = []
-        lines = self._exchange(method, url, headers, pieces, lambda _: chunks.append, deadline)
-        return _complete(parse_head(lines), chunks, url)
+        lines = self._exchange(method, url, headers, pieces, lambda _: received.extend, deadline)
+        return _complete(parse_head(lines), received, url)
 
     def read(
         self,
@@ -98,11 +98,11 @@ class Transport:
         416 and `describe` finds no version ("").
         """
         reader = RangeReader(request, sink, describe, stat)
-        chunks: list[bytes] = []
+        received = bytearray()
 
         def open_body(lines: list[bytes]) -> Receiver:
             head = parse_head(lines)
-            return reader.begin(head) if head.status in (200, 206) else chunks.append
+            return reader.begin(head) if head.status in (200, 206) else received.extend
 
         headers = {"Range": f"bytes={request.start}-{request.stop - 1}", **headers}
         try:
@@ -125,7 +125,7 @@ class Transport:
             if head.status not in (200, 206, 416):
                 if head.status in (404, 412) and request.version is not None:
                     raise changed(request.path)
-                return _complete(head, chunks, url)
+                return _complete(head, received, url)
             reader.begin(head)
         reader.finish()
         return None
@@ -206,8 +206,8 @@ def _header_lines(headers: Mapping[str, str]) -> list[bytes]:
     return lines
 
 
-def _complete(head: Response, chunks: list[bytes], url: str) -> Response:
-    response = Response(head.status, head.headers, b"".join(chunks))
+def _complete(head: Response, body: bytearray, url: str) -> Response:
+    response = Response(head.status, head.headers, bytes(body))
     if response.transient:
         # Not the body: servers quote the request in it, upload ids included.
         raise response.error(_public(url))

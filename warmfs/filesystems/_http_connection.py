@@ -13,10 +13,11 @@ from typing import NamedTuple
 import pycurl
 
 from warmfs._checksums import Bytes
+from warmfs.filesystems._http_batches import Batcher
 from warmfs.filesystems._http_trust import Trust
 
 # Bytes per system call. Larger buffers fall out of the CPU's cache.
-_BUFFER_SIZE = 512 * 1024
+_BUFFER_SIZE = 256 * 1024
 
 # A stalled transfer is ended by shutting its socket down from outside, since libcurl's progress
 # callback would take the GIL for every chunk. That needs inode numbers to recognise sockets by.
@@ -24,13 +25,13 @@ _CAN_CUT = sys.platform == "linux"
 
 _CALLBACKS = (
     pycurl.READFUNCTION,
-    pycurl.WRITEFUNCTION,
     pycurl.PREREQFUNCTION,
     pycurl.SOCKOPTFUNCTION,
     pycurl.XFERINFOFUNCTION,
 )
 
-Receiver = Callable[[bytes], object]
+Receiver = Callable[[Bytes], object]
+"""Takes the next bytes of a body, which are valid only during the call."""
 
 
 class Route(NamedTuple):
@@ -107,6 +108,7 @@ class Connection:
             curl.setopt(pycurl.PROXY, route.proxy)
         if route.origin.startswith("https"):
             self._configure_tls()
+        self._batcher = Batcher.create(curl)
 
     def _configure_tls(self) -> None:
         curl, trust = self._curl, self.route.trust
@@ -132,7 +134,7 @@ class Connection:
         curl = self._curl
         receive: Receiver | None = None
 
-        def write(chunk: bytes) -> int | None:
+        def deliver(chunk: Bytes) -> bool:
             nonlocal receive
             if exchange.error is None:
                 try:
@@ -140,10 +142,10 @@ class Connection:
                         receive = exchange.open_body(exchange.lines)
                     receive(chunk)
                     exchange.moved = True
-                    return None
+                    return True
                 except BaseException as error:
                     exchange.error = exchange.error or error
-            return 0
+            return False
 
         def before_request(*addresses: object) -> int:
             on_connected()
@@ -166,7 +168,6 @@ class Connection:
         curl.setopt(pycurl.CONNECTTIMEOUT_MS, max(1, int(exchange.patience * 1000)))
         curl.setopt(pycurl.LOW_SPEED_TIME, int(exchange.patience) + 2)
         curl.setopt(pycurl.HEADERFUNCTION, exchange.lines.append)
-        curl.setopt(pycurl.WRITEFUNCTION, write)
         curl.setopt(pycurl.PREREQFUNCTION, before_request)
         curl.setopt(pycurl.SOCKOPTFUNCTION, on_socket)
         if exchange.method == "HEAD":
@@ -178,12 +179,25 @@ class Connection:
         if not _CAN_CUT:
             curl.setopt(pycurl.NOPROGRESS, 0)
             curl.setopt(pycurl.XFERINFOFUNCTION, lambda *progress: 1 if exchange.error else 0)
+        if self._batcher:
+            self._batcher.start(deliver)
+        else:
+            curl.setopt(pycurl.WRITEFUNCTION, lambda chunk: None if deliver(chunk) else 0)
         try:
             curl.perform()
         finally:
             # A kept handle must not keep the sink or the body alive.
+            if self._batcher:
+                self._batcher.finish()
+            else:
+                curl.unsetopt(pycurl.WRITEFUNCTION)
             for option in _CALLBACKS:
                 curl.unsetopt(option)
+
+    def flush(self) -> None:
+        """Deliver the bytes that wait for a batch to fill. Any thread may call this."""
+        if self._batcher:
+            self._batcher.flush()
 
     def cut(self) -> None:
         """Make a transfer that another thread is waiting in fail now."""
@@ -200,6 +214,8 @@ class Connection:
 
     def close(self) -> None:
         self._curl.close()
+        if self._batcher:
+            self._batcher.close()
 
     def disown(self) -> None:
         """Let go of a parent's connection, in a forked child, without a word to the server."""

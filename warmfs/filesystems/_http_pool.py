@@ -30,6 +30,7 @@ class Connections:
     def __init__(self) -> None:
         self._all: set[Connection] = set()
         self._stand_ins = Pool("warmfs-request", 64)
+        self._flushers = Pool("warmfs-flush", 2)
         self._after_fork()
         reset_after_fork(self)
 
@@ -134,11 +135,15 @@ class Connections:
             exchange.quiet_since = now
             return
         quiet, wanted = now - exchange.quiet_since, exchange.wanted
+        if connection := exchange.connection:
+            self._flushers.start(connection.flush)  # Not here, since a sink may take its time.
         reason: BaseException
         try:
-            if quiet >= exchange.patience:
+            if exchange.error is not None:
+                reason = exchange.error
+            elif quiet >= exchange.patience:
                 reason = TransientError(f"the store was silent for {exchange.patience:g} s")
-            elif quiet >= _TICK_SECONDS and wanted is not None and not wanted():
+            elif quiet >= 1.5 * _TICK_SECONDS and wanted is not None and not wanted():
                 reason = UnwantedError()
             else:
                 return

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from warmfs._checksums import Bytes
 from warmfs.errors import TransientError, changed, not_found
 from warmfs.plugins import FileStat, ReadRequest, Sink
 
@@ -79,7 +80,7 @@ class RangeReader:
         self._missing = 0
         self.begun = False
 
-    def begin(self, head: Response) -> Callable[[bytes], object]:
+    def begin(self, head: Response) -> Callable[[Bytes], object]:
         """Check a 200, 206 or 416, call `sink.begin`, and return what takes the body."""
         request = self._request
         length = head.headers.get("content-length", "")
@@ -135,7 +136,7 @@ class RangeReader:
             raise TransientError(f"{self._request.path!r} was replaced during a request")
         return stat
 
-    def _trim(self, chunk: bytes) -> None:
+    def _trim(self, chunk: Bytes) -> None:
         if not self._left:
             raise RangeCompleteError
         wanted = memoryview(chunk)[self._skip : self._skip + self._left]

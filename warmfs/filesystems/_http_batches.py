@@ -1,0 +1,130 @@
+"""Lets libcurl gather a body in C, and hand it to Python in large batches.
+
+libcurl calls its write callback every 16 KiB, whatever its buffer size, and each call takes the
+GIL. With many connections the threads then spend as long handing the GIL round as they do on the
+data. So the callback is C's `fwrite`, on a stream whose buffer drains into Python.
+
+pycurl cannot set a native callback, so this goes behind its back. That needs glibc and a handle
+that can be recognised beyond doubt; otherwise the caller uses an ordinary callback.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
+from functools import cache
+from typing import NamedTuple
+
+import pycurl
+
+# At 100 MB/s a batch delays a byte by 1.3 ms at most.
+_BATCH_SIZE = 128 * 1024
+
+# From libcurl's ABI.
+_WRITEDATA = 10001
+_WRITEFUNCTION = 20011
+_INFO_PRIVATE = 0x100015
+_HANDLE_MAGIC = 0xC0DEDBAD
+
+_Drain = ctypes.CFUNCTYPE(c_ssize_t, c_void_p, c_void_p, c_size_t)
+
+
+class _StreamFunctions(ctypes.Structure):
+    _fields_ = (("read", c_void_p), ("write", _Drain), ("seek", c_void_p), ("close", c_void_p))
+
+
+class _Native(NamedTuple):
+    libc: ctypes.CDLL
+    libcurl: ctypes.CDLL
+    handle_offset: int
+
+
+class Batcher:
+    """The stream of one libcurl handle."""
+
+    @classmethod
+    def create(cls, curl: pycurl.Curl) -> "Batcher | None":
+        native = _find_native()
+        return None if native is None else cls(curl, native)
+
+    def __init__(self, curl: pycurl.Curl, native: _Native) -> None:
+        self._libc = libc = native.libc
+        self._purge = libc["__fpurge"]
+        self._receive: Callable[[memoryview | bytes], bool] | None = None
+        self._lock = threading.Lock()  # Keeps a flush from another thread apart from `close`.
+        buffer = (ctypes.c_char * _BATCH_SIZE)()
+        view, address = memoryview(buffer).cast("B"), ctypes.addressof(buffer)
+
+        def drain(cookie: None, data: int, size: int) -> int:
+            receive = self._receive
+            batch = view[:size] if data == address else ctypes.string_at(data, size)
+            return size if receive is not None and receive(batch) else 0
+
+        self._drain: object = _Drain(drain)
+        self._stream = c_void_p(libc.fopencookie(None, b"w", _StreamFunctions(write=self._drain)))
+        if not self._stream:
+            raise MemoryError
+        # Off glibc's list of streams: `exit` and anybody's `fflush(NULL)` would drain it too.
+        libc._IO_un_link(self._stream)
+        libc.setvbuf(self._stream, buffer, c_int(0), c_size_t(_BATCH_SIZE))
+        handle = c_void_p.from_address(id(curl) + native.handle_offset)
+        native.libcurl.curl_easy_setopt(handle, _WRITEFUNCTION, libc.fwrite)
+        native.libcurl.curl_easy_setopt(handle, _WRITEDATA, self._stream)
+
+    def start(self, receive: Callable[[memoryview | bytes], bool]) -> None:
+        """`receive` must copy its batch and not raise. It returns False to end the transfer."""
+        self._receive = receive
+
+    def flush(self) -> None:
+        """Deliver what is held. Any thread may call this; batches never overlap or swap."""
+        with self._lock:
+            if self._stream:
+                self._libc.fflush(self._stream)
+
+    def finish(self) -> None:
+        """Deliver the last batch, even of a failed transfer, and be ready for another."""
+        with self._lock:
+            self._libc.fflush(self._stream)
+            self._purge(self._stream)  # Refused bytes must never open the next body.
+            self._libc.clearerr(self._stream)
+            self._receive = None
+
+    def close(self) -> None:
+        with self._lock:
+            self._libc.fclose(self._stream)
+            self._stream, self._drain = c_void_p(), None
+
+
+@cache
+def _find_native() -> _Native | None:
+    try:
+        libc = ctypes.CDLL("libc.so.6")
+        libc.fopencookie.restype = c_void_p
+        libc._IO_un_link.restype = None
+        # Symbols are looked up in a library's dependencies too, so this is pycurl's own libcurl.
+        libcurl = ctypes.CDLL(getattr(pycurl, "_pycurl", pycurl).__file__)
+        get_info = libcurl.curl_easy_getinfo
+    except (OSError, AttributeError):
+        return None
+    curl = pycurl.Curl()
+    step = ctypes.sizeof(c_void_p)
+    for offset in range(object.__basicsize__, min(type(curl).__basicsize__, 16 * step), step):
+        field, owner = c_void_p.from_address(id(curl) + offset), c_void_p()
+        if _points_to_handle(libc, field):
+            # pycurl stores its own object in the handle.
+            get_info(field, _INFO_PRIVATE, ctypes.byref(owner))
+            if owner.value == id(curl):
+                return _Native(libc, libcurl, offset)
+    return None
+
+
+def _points_to_handle(libc: ctypes.CDLL, pointer: c_void_p) -> bool:
+    """Read through the kernel, which answers a bad address with an error and not a crash."""
+    reader, writer = os.pipe()
+    try:
+        readable = libc.write(writer, pointer, c_size_t(4)) == 4
+        return readable and os.read(reader, 4) == bytes(ctypes.c_uint32(_HANDLE_MAGIC))
+    finally:
+        os.close(reader)
+        os.close(writer)
