@@ -1,0 +1,58 @@
+"""Memory for the tensors of one load."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from warmfs._memory import prefer_huge_pages
+from warmfs.checkpoint._layout import Shape
+from warmfs.checkpoint._types import Array
+
+_HUGE_PAGE = 2 << 20
+# Rounding an array of at least this size up to whole pages wastes 6% at most.
+_MIN_MAPPED_BYTES = 16 * mmap.PAGESIZE
+
+
+def allocate(specs: Sequence[tuple[Shape, np.dtype[Any]]]) -> list[Array]:
+    """Uninitialised arrays, each freed on its own.
+
+    Faulting in small pages is slower than the network, and most tensors are too small for a huge
+    page each. So they share one mapping, in which each owns whole pages and gives them back when
+    it is dropped.
+    """
+    counts = [math.prod(shape) for shape, _ in specs]
+    rooms = [_room(count, dtype) for count, (_, dtype) in zip(counts, specs, strict=True)]
+    total = sum(rooms)
+    if total < _HUGE_PAGE:
+        return [np.empty(shape, dtype) for shape, dtype in specs]
+    try:
+        memory = mmap.mmap(-1, total + -total % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"no memory for {total:,} bytes of tensors") from error
+    prefer_huge_pages(memoryview(memory)[:total])
+    arrays, at = [], 0
+    for (shape, dtype), count, room in zip(specs, counts, rooms, strict=True):
+        if not room:
+            arrays.append(np.empty(shape, dtype))
+            continue
+        # Every view of the array, and every torch tensor over it, keeps `owner` alive.
+        owner = np.frombuffer(memory, dtype, count, at)
+        weakref.finalize(owner, _release, memory, at, room).atexit = False
+        arrays.append(owner.reshape(shape))
+        at += room
+    return arrays
+
+
+def _room(count: int, dtype: np.dtype[Any]) -> int:
+    size = count * dtype.itemsize
+    return 0 if size < _MIN_MAPPED_BYTES or dtype.hasobject else size + -size % mmap.PAGESIZE
+
+
+def _release(memory: mmap.mmap, start: int, size: int) -> None:
+    with suppress(OSError):  # Locked pages cannot be dropped. They go with the last array.
+        memory.madvise(mmap.MADV_DONTNEED, start, size)

@@ -1,0 +1,232 @@
+"""Runs a load or a verification: plans the ranges, fetches them, and checks what arrives."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmfs._checksums import CRCS
+from warmfs.checkpoint._arrays import allocate
+from warmfs.checkpoint._files import Files
+from warmfs.checkpoint._layout import Entry, Part, wrong_checksum
+from warmfs.checkpoint._ranges import SPAN_BYTES, Selection, Span, select, spans
+from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array, raw_dtype, swap_bytes
+from warmfs.front import Piece, read_pieces
+
+Advance = Callable[[int], object]
+"""Told each number of bytes that is done."""
+
+# Bytes that cannot land in their final place pass through one buffer of at most this size. It keeps
+# 32 connections busy for about as long as each waits for its first byte.
+_MAX_SCRATCH_BYTES = 64 << 20
+_MAX_WAVE_JOBS = 1 << 18
+
+
+class Want(NamedTuple):
+    name: str
+    entry: Entry
+    selection: Selection | None
+    """None for the whole tensor."""
+
+    @property
+    def nbytes(self) -> int:
+        if self.selection is None or self.entry.type_name in OBJECT_TYPES:
+            return self.entry.nbytes
+        return math.prod(self.selection.shape) * DTYPES[self.entry.type_name].itemsize
+
+
+_Consumer = Callable[[int, memoryview], None]
+
+
+class _InOrder:
+    """Passes on chunks that arrive in any order. Each must stay valid until its turn."""
+
+    __slots__ = ("_at", "_consume", "_early")
+
+    def __init__(self, start: int, consume: _Consumer) -> None:
+        self._at, self._consume = start, consume
+        self._early: dict[int, memoryview] = {}
+
+    def add(self, offset: int, data: memoryview) -> None:
+        self._early[offset] = data
+        while self._at in self._early:
+            data = self._early.pop(self._at)
+            self._consume(self._at, data)
+            self._at += len(data)
+
+
+def _checks(part: Part, name: str) -> list[_InOrder]:
+    """What verifies a whole part, if it has a checksum."""
+    if part.checksum is None:
+        return []
+    (algorithm, expected), crc = part.checksum, 0
+
+    def consume(offset: int, data: memoryview) -> None:
+        nonlocal crc
+        crc = CRCS[algorithm].extend(data, crc)
+        if offset + len(data) == part.offset + part.size and crc != expected:
+            raise wrong_checksum(part.file, name)
+
+    return [_InOrder(part.offset, consume)]
+
+
+class _Job(NamedTuple):
+    file: str
+    offset: int
+    size: int
+    out: memoryview | None
+    """None to borrow scratch memory."""
+    checks: Sequence[_InOrder] = ()
+    finish: Callable[[memoryview], object] | None = None
+    """Takes what it needs from the scratch memory."""
+    worth: int | None = None
+    """Its share of the progress bar, if that is not `size`."""
+
+
+def fetch(files: Files, wants: Sequence[Want], keep: bool, advance: Advance | None) -> list[Array]:
+    """One new array for each want. Its files must be open, and known to be long enough."""
+    specs = []
+    for _, entry, selection in wants:
+        whole = selection is None or entry.type_name in OBJECT_TYPES
+        specs.append(
+            (selection.shape if selection and not whole else entry.shape, DTYPES[entry.type_name])
+        )
+    arrays = allocate(specs)
+    jobs = (job for want, array in zip(wants, arrays, strict=True) for job in _plan(want, array))
+    # A tenth more memory than the tensors, at most, unless they are small.
+    tenth = sum(array.nbytes for array in arrays) // 10
+    _run(files, jobs, min(max(tenth, SPAN_BYTES), _MAX_SCRATCH_BYTES), keep, advance)
+    for at, (_, entry, selection) in enumerate(wants):
+        if entry.type_name in OBJECT_TYPES:
+            arrays[at] = selection.take(arrays[at]) if selection else arrays[at]
+        elif entry.byteorder != sys.byteorder:
+            swap_bytes(arrays[at])
+    return arrays
+
+
+def _plan(want: Want, array: Array) -> Iterable[_Job]:
+    name, entry, selection = want
+    if entry.type_name in OBJECT_TYPES:
+        return [
+            _Job(p.file, p.offset, p.size, None, (), partial(_place_objects, name, entry, p, array))
+            for p in entry.parts
+        ]
+    if not array.size:
+        return ()
+    part = entry.parts[0]
+    if selection is None and part.size <= SPAN_BYTES and part.start is None and not part.strides:
+        # Nearly every tensor of a load comes this way, which is much cheaper than the general plan.
+        return (_Job(part.file, part.offset, part.size, _bytes_of(array), _checks(part, name)),)
+    return _plan_spans(name, entry, selection or select(..., entry.shape), array)
+
+
+def _plan_spans(name: str, entry: Entry, selection: Selection, array: Array) -> Iterator[_Job]:
+    out = array.reshape(-1).view(raw_dtype(array.itemsize)).reshape(selection.counts)
+    for part in entry.parts:
+        whole, found = spans(part, selection.ranges, out)
+        checks = _checks(part, name) if whole else ()
+        for span in found:
+            if span.strides is None:
+                yield _Job(part.file, span.offset, span.size, _bytes_of(span.target), checks)
+            else:
+                gather = partial(_gather, span)
+                yield _Job(
+                    part.file, span.offset, span.size, None, checks, gather, span.target.nbytes
+                )
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _gather(span: Span, data: memoryview) -> None:
+    target = span.target
+    target[...] = np.ndarray(target.shape, target.dtype, data, strides=span.strides)
+
+
+def _place_objects(
+    name: str, entry: Entry, part: Part, out: Array | None, data: memoryview
+) -> None:
+    from warmfs.checkpoint._tf_objects import decode_objects
+
+    elements = decode_objects(data, name, entry, part)
+    if out is not None:
+        box = zip(part.start, part.shape, strict=True) if part.start else ()
+        index: tuple[Any, ...] = (*(slice(low, low + length) for low, length in box), ...)
+        out[index] = elements
+
+
+def verify(files: Files, entries: Mapping[str, Entry], advance: Advance | None) -> None:
+    """Read every open file from end to end, checking each tensor's checksum and the store's."""
+    parts: dict[str, dict[tuple[int, int], tuple[str, Part]]] = defaultdict(dict)
+    for name, entry in entries.items():
+        for part in entry.parts:
+            if part.checksum and part.size and (entry.type_name in DTYPES):
+                parts[part.file][part.offset, part.size] = name, part  # Tied tensors count once.
+
+    def chunks(file: str, start: int, stop: int, checks: list[_InOrder]) -> Iterator[_Job]:
+        for offset in range(start, stop, SPAN_BYTES):
+            yield _Job(file, offset, min(SPAN_BYTES, stop - offset), None, checks)
+
+    def jobs(file: str) -> Iterator[_Job]:
+        size, verifier = files.open(file).size, files.verifier(file)
+        whole = [_InOrder(0, verifier)] if verifier else []
+        at = 0
+        for _, (name, part) in sorted(parts[file].items()):
+            yield from chunks(file, at, part.offset, whole)
+            at = part.offset + part.size
+            if entries[name].type_name in OBJECT_TYPES:
+                decode = partial(_place_objects, name, entries[name], part, None)
+                yield _Job(file, part.offset, part.size, None, whole, decode)
+            else:
+                yield from chunks(file, part.offset, at, _checks(part, name) + whole)
+        yield from chunks(file, at, size, whole)
+
+    every_job = (job for file in files.opened() for job in jobs(file))
+    _run(files, every_job, _MAX_SCRATCH_BYTES, False, advance)
+
+
+def _run(
+    files: Files, jobs: Iterable[_Job], scratch_bytes: int, keep: bool, advance: Advance | None
+) -> None:
+    """Fetch the jobs in waves, each as large as the scratch memory allows: usually one."""
+    scratch = memoryview(bytearray())
+    for wave, borrowed in _waves(jobs, scratch_bytes):
+        if borrowed > len(scratch):
+            size = borrowed if borrowed < scratch_bytes // 2 else max(borrowed, scratch_bytes)
+            scratch = allocate([((size,), DTYPES["uint8"])])[0].data
+        pieces, at = [], 0
+        for job in wave:
+            out = job.out
+            if out is None:
+                out, at = scratch[at : at + job.size], at + job.size
+            pieces.append(Piece(files.open(job.file), job.offset, out))
+        read_pieces(pieces, keep=keep, on_done=partial(_arrived, wave, pieces, advance))
+
+
+def _waves(jobs: Iterable[_Job], scratch_bytes: int) -> Iterator[tuple[list[_Job], int]]:
+    wave: list[_Job] = []
+    borrowed = 0
+    for job in jobs:
+        need = job.size if job.out is None else 0
+        if wave and (borrowed + need > scratch_bytes or len(wave) == _MAX_WAVE_JOBS):
+            yield wave, borrowed
+            wave, borrowed = [], 0
+        wave.append(job)
+        borrowed += need
+    if wave:
+        yield wave, borrowed
+
+
+def _arrived(wave: list[_Job], pieces: list[Piece], advance: Advance | None, index: int) -> None:
+    job, data = wave[index], pieces[index].out
+    if job.finish:
+        job.finish(data)
+    for check in job.checks:
+        check.add(job.offset, data)
+    if advance:
+        advance(job.size if job.worth is None else job.worth)

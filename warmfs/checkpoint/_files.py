@@ -1,0 +1,192 @@
+"""The files of one checkpoint, each held at the version in which it was first opened."""
+
+import io
+import os
+import posixpath
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import IO, Any, TypeVar
+
+from warmfs._pool import Pool
+from warmfs.checkpoint._layout import CheckpointError, bad, describe
+from warmfs.errors import ChecksumError, FileChangedError, changed
+from warmfs.front import resolve
+from warmfs.front._reader import ReadFile
+
+T = TypeVar("T")
+
+_THREADS = 32
+_POOL = Pool("warmfs-checkpoint", _THREADS)
+
+
+class Files:
+    """Names files by URL, with the scheme as the user spelled it. Threads may share it."""
+
+    def __init__(
+        self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+    ) -> None:
+        url = os.fspath(url)
+        self._fs, path = resolve(url, storage_options)
+        scheme, separator, _ = url.partition("://")
+        self._scheme = scheme + separator if separator else ""
+        self._handles: dict[str, ReadFile] = {}
+        self.url: str = self._scheme + path
+        """What the user named, with no "/" at the end."""
+
+    def open(self, url: str) -> ReadFile:
+        if url not in self._handles:
+            handle = self._fs.open(self._path(url), "rb")
+            _ = handle.size  # Settles its version.
+            self._handles.setdefault(url, handle)
+        return self._handles[url]
+
+    def opened(self) -> list[str]:
+        return list(self._handles)
+
+    def forget(self, url: str) -> None:
+        self._handles.pop(url, None)
+
+    def open_ahead(self, url: str) -> None:
+        """Start opening a file that may not exist, so that a later `open` need not wait."""
+
+        def attempt() -> None:
+            with suppress(Exception):  # If the file matters, `open` meets the same error.
+                self._fs.open(self._path(url), "rb")
+
+        if self._scheme:
+            _POOL.start(attempt)
+
+    def open_shards(
+        self,
+        shards: Mapping[str, str],
+        then: Callable[[str], T],
+        *,
+        fresh: bool = False,
+        first_read: tuple[int, int] | None = None,
+    ) -> dict[str, T]:
+        """Open files in parallel, and return `then(url)` for each.
+
+        `shards` maps each to a tensor that needs it, for the error. `fresh` asks the store for the
+        version even if the stat cache knows one. The request that opens a file brings the range
+        `first_read` into the cache, in place of the file's start.
+        """
+
+        def one(url: str) -> T:
+            try:
+                if fresh:
+                    self._fs._store.forget(self._path(url))
+                if first_read and url not in self._handles:
+                    self._fs.cat_file(self._path(url), *first_read)
+                self.open(url)
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                problem = describe(url, "this shard is missing", shards[url])
+                raise FileNotFoundError(problem) from None
+            return then(url)
+
+        cold = any(url not in self._handles for url in shards)
+        return dict(zip(shards, _each(one, shards) if cold else map(one, shards), strict=True))
+
+    def read_all(self, url: str, limit: int) -> bytes:
+        file = self.open(url)
+        if file.size > limit:
+            raise bad(url, f"it has {file.size:,} bytes, and the limit is {limit:,}")
+        return file.pread(0, file.size)
+
+    def stream(self, url: str) -> IO[bytes]:
+        """A file object that fetches only what is read."""
+        return io.BufferedReader(_Exact(self.open(url)), buffer_size=1)
+
+    def children(self, folder: str) -> tuple[set[str], set[str]]:
+        """The names of the files, and of the folders, in a folder."""
+        path = self._path(folder)
+        found: dict[bool, set[str]] = {False: set(), True: set()}
+        for info in self._fs.ls(path, detail=True):
+            if info["name"].rstrip("/") != path:
+                name = posixpath.basename(info["name"].rstrip("/"))
+                found[info["type"] == "directory"].add(name)
+            elif info["type"] != "directory":
+                raise NotADirectoryError(describe(folder, "it is not a folder"))
+        return found[False], found[True]
+
+    def verifier(self, url: str) -> Callable[[int, memoryview], None] | None:
+        """Takes a whole file's bytes in order, and checks them against the store's checksum."""
+        verifier = self.open(url)._version.verifier()
+        return verifier.feed if verifier else None
+
+    def check_unchanged(self, urls: Collection[str] | None = None) -> None:
+        """Ask the store whether these open files, or all, are still the current versions."""
+
+        def is_current(url: str) -> bool:
+            file, path = self.open(url), self._path(url)
+            try:
+                # Reading an empty file may not reveal its version, and it has nothing to mix.
+                return self._fs.version(path) == file.version or 0 == file.size == self._fs.size(
+                    path
+                )
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+
+        urls = self.opened() if urls is None else urls
+        for url, current in zip(urls, list(_each(is_current, urls)), strict=True):
+            if not current:
+                raise changed(url)
+
+    @contextmanager
+    def blaming_changes(self) -> Iterator[None]:
+        """Files of two saves look like damage. If one has changed, say that instead."""
+        try:
+            yield
+        except (CheckpointError, ChecksumError, FileNotFoundError) as damage:
+            if not isinstance(damage, FileNotFoundError):
+                self._drop_cached_bytes()
+            try:
+                self.check_unchanged()
+            except FileChangedError as error:
+                raise error from damage
+            except OSError:
+                pass
+            raise
+        except FileChangedError:
+            for url in self.opened():  # So that the next attempt meets no other stale file.
+                self._fs._store.forget(self._path(url))
+            raise
+
+    def _drop_cached_bytes(self) -> None:
+        """Bytes that were damaged on the way must not spoil the next attempt too."""
+        for url in self.opened():
+            version = self.open(url)._version
+            blocks = version.store.blocks
+            blocks.remove_file(version.file)
+            if blocks.shared:
+                blocks.shared.discard(version)
+
+    def _path(self, url: str) -> str:
+        return url.partition("://")[2] if self._scheme else url
+
+
+def _each(function: Callable[[str], T], urls: Collection[str]) -> Iterator[T]:
+    return _POOL.map(function, urls, 4 * _THREADS) if len(urls) > 1 else map(function, urls)
+
+
+class _Exact(io.RawIOBase):
+    """Reads a handle without its read-ahead, which would run on into the tensors."""
+
+    def __init__(self, file: ReadFile) -> None:
+        self._file = file
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._file.size)[whence])
+        return self._at
+
+    def readinto(self, out: Any) -> int:
+        data = self._file.pread(self._at, len(out))
+        out[: len(data)] = data
+        self._at += len(data)
+        return len(data)

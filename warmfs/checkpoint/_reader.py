@@ -1,0 +1,266 @@
+"""An open checkpoint, and its tensors before they are read."""
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from warmfs.checkpoint import _fetch, _torch
+from warmfs.checkpoint._files import Files
+from warmfs.checkpoint._layout import Entry, Layout, Shape, bad, brief, check_within, describe
+from warmfs.checkpoint._ranges import Index, select
+from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array
+
+Framework = Literal["numpy", "torch"]
+Names = str | Iterable[str] | Mapping[str, Index] | Callable[[str], bool] | None
+
+# A lone tensor up to this size comes with the request that opens its shard.
+_SMALL_BYTES = 256 << 10
+
+
+class Tensor:
+    """A tensor that has not been read. Index it as you would an array to read that much."""
+
+    __module__ = "warmfs.checkpoint"
+
+    def __init__(self, checkpoint: "Checkpoint", name: str, entry: Entry) -> None:
+        self._checkpoint = checkpoint
+        self.name = name
+        self.shape: Shape = entry.shape
+        self.dtype: np.dtype[Any] = DTYPES.get(entry.type_name, np.dtype("V"))
+        """That of the NumPy array: `object` for strings, and void if it cannot be read."""
+        self.type_name = entry.type_name
+        """As stored: the dtype's name, or one such as "string" or "qint8"."""
+        self.nbytes = entry.nbytes
+
+    def read(self) -> Any:
+        return self._checkpoint._read({self.name: ...}, False)[self.name]
+
+    def __getitem__(self, index: Index) -> Any:
+        """Read a slice. The result is an array even if it has no axes."""
+        return self._checkpoint._read({self.name: index}, False)[self.name]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(
+            self._checkpoint._read({self.name: ...}, False, "numpy")[self.name], dtype
+        )
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self.type_name} {list(self.shape)}>"
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """Maps names to `Tensor`s. Made by `open`.
+
+    Threads may share one, and it pickles. It reads the version that was opened, or raises
+    `FileChangedError`. It holds nothing that must be closed.
+    """
+
+    __module__ = "warmfs.checkpoint"
+
+    def __init__(
+        self, files: Files, url: str, layout: Layout, framework: Framework, cache: bool
+    ) -> None:
+        self._files = files
+        self._layout = layout
+        self._framework = framework
+        self._cache = cache
+        self._vouched: frozenset[str] = frozenset()  # Shards known to be no newer than the index.
+        self.url = url
+        """The file that lists the tensors."""
+
+    @property
+    def format(self) -> str:
+        """One of "safetensors", "tensorflow" and "torch"."""
+        return self._layout.format
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """A safetensors file's metadata, or the values in a torch file that are not tensors."""
+        return MappingProxyType(self._layout.metadata)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return Tensor(self, name, self._entry(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layout.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout.entries)
+
+    def __len__(self) -> int:
+        return len(self._layout.entries)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.url!r}: {self.format}, {len(self)} tensors>"
+
+    def load(self, names: Names = None, *, progress: bool = False) -> dict[str, Any]:
+        """Read many tensors in one plan. See `warmfs.checkpoint.load`."""
+        return self._load(names, progress, copy_resident=True)
+
+    def verify(self, *, progress: bool = False) -> None:
+        """Read every file through a small buffer and check every checksum that there is.
+
+        Raises what a `load` would. A safetensors file has only the store's checksum.
+        """
+        entries = self._layout.entries
+        with self._files.blaming_changes():
+            self._open_shards(entries.items())
+            total = sum(self._files.open(url).size for url in self._files.opened())
+            with self._progress(progress, total) as advance:
+                _fetch.verify(self._files, entries, advance)
+        self._files.check_unchanged()
+
+    # TensorFlow's CheckpointReader.
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        return {name: list(entry.shape) for name, entry in self._layout.entries.items()}
+
+    def get_variable_to_dtype_map(self) -> dict[str, np.dtype[Any]]:
+        """NumPy's dtypes stand in for TensorFlow's."""
+        return {name: tensor.dtype for name, tensor in self.items()}
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self
+
+    def get_tensor(self, name: str) -> Any:
+        """As in TensorFlow, a NumPy array with no axes comes as a scalar, or as `bytes`."""
+        value = self[name].read()
+        return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+    def _entry(self, name: str) -> Entry:
+        entries = self._layout.entries
+        if name not in entries:
+            raise unknown_name(name, entries, self.url)
+        return entries[name]
+
+    def _load(self, names: Names, progress: bool, copy_resident: bool) -> dict[str, Any]:
+        indices: Mapping[str, Index]
+        if names is None or callable(names):
+            indices = dict.fromkeys(filter(names, self) if names else self, ...)
+        else:
+            indices = listed(names)
+        result = self._read(indices, progress, copy_resident=copy_resident)
+        # A shard that was replaced after its last byte arrived is the only sign that another had
+        # been replaced before its first. TensorFlow's index has checksums that tell instead.
+        if self.format != "tensorflow" and len(self._files.opened()) > 1:
+            self._files.check_unchanged()
+        return result
+
+    def _read(
+        self,
+        indices: Mapping[str, Index],
+        progress: bool,
+        framework: Framework | None = None,
+        copy_resident: bool = True,
+    ) -> dict[str, Any]:
+        to_torch = (framework or self._framework) == "torch"
+        wants = [self._want(name, index, to_torch) for name, index in indices.items()]
+        stored = [want for want in wants if want.entry.resident is None]
+        # Tied weights are one tensor under several names. They stay one, as with torch.load.
+        first: dict[Any, _fetch.Want] = {}
+        tied = {}
+        if self.format == "torch":
+            tied = {w.name: first.setdefault(w[1:], w).name for w in stored}
+            stored = list(first.values())
+        with self._files.blaming_changes():
+            shards = self._open_shards(want[:2] for want in stored)
+            if self.format == "tensorflow" and any(want.selection for want in stored):
+                self._vouch(shards)
+            with self._progress(
+                progress, sum(w.nbytes for w in stored) if progress else 0
+            ) as advance:
+                arrays = _fetch.fetch(self._files, stored, self._cache, advance)
+        values = {
+            name: _torch.from_array(array, entry.type_name)
+            if to_torch and not array.dtype.hasobject
+            else array
+            for (name, entry, _), array in zip(stored, arrays, strict=True)
+        }
+        return {
+            want.name: values[tied.get(want.name, want.name)]
+            if want.entry.resident is None
+            else _from_memory(want, to_torch, copy_resident)
+            for want in wants
+        }
+
+    def _want(self, name: str, index: Index, to_torch: bool) -> _fetch.Want:
+        """Refuses, before any download, what could not be returned."""
+        entry = self._entry(name)
+        try:
+            selection = None if index is ... else select(index, entry.shape)
+        except (IndexError, TypeError, ValueError) as error:
+            raise type(error)(describe(self.url, str(error), name)) from None
+        kind = entry.type_name
+        if kind not in DTYPES:
+            if entry.resident is None:
+                raise bad(self.url, f"the type {kind} cannot be read", name)
+            if selection or not to_torch:
+                raise bad(self.url, f"{kind} can only be read whole, with framework='torch'", name)
+        elif to_torch and kind not in OBJECT_TYPES and _torch.torch_dtype(kind) is None:
+            raise bad(self.url, f"torch has no type {kind}; load it as NumPy", name)
+        return _fetch.Want(name, entry, selection)
+
+    def _open_shards(self, entries: Iterable[tuple[str, Entry]]) -> frozenset[str]:
+        """Open the files of these tensors, and check that they are long enough."""
+        parts = [(name, part) for name, entry in entries for part in entry.parts]
+        needed = {part.file: name for name, part in reversed(parts)}
+        only = parts[0][1] if len(parts) == 1 and 0 < parts[0][1].size <= _SMALL_BYTES else None
+        sizes = self._files.open_shards(
+            needed,
+            lambda url: self._files.open(url).size,
+            first_read=only and (only.offset, only.offset + only.size),
+        )
+        for name, part in parts:
+            check_within(part, sizes[part.file], name)
+        return frozenset(needed)
+
+    def _vouch(self, shards: frozenset[str]) -> None:
+        """A slice has no checksum to show that its shard is of the same save as the index."""
+        if not shards <= self._vouched:
+            self._files.check_unchanged([self.url, *(shards - self._vouched)])
+            self._vouched |= shards
+
+    @contextmanager
+    def _progress(self, shown: bool, total: int) -> Iterator[_fetch.Advance | None]:
+        if not shown:
+            yield None
+            return
+        from tqdm.auto import tqdm
+
+        label = posixpath.basename(self.url)
+        label = label if label.isprintable() else ascii(label)
+        with tqdm(total=total, desc=label, unit="B", unit_scale=True) as bar:
+            yield bar.update
+
+
+def listed(names: str | Iterable[str] | Mapping[str, Index]) -> Mapping[str, Index]:
+    """Each name, and the index to read."""
+    if isinstance(names, Mapping):
+        return names
+    return dict.fromkeys([names] if isinstance(names, str) else names, ...)
+
+
+def unknown_name(name: object, known: Iterable[str], url: str) -> KeyError:
+    # Object-based checkpoints add a long suffix to the name that a user has in mind.
+    close = next((other for other in known if str(name) in other), None)
+    hint = "" if close is None else f"; there is {brief(close)}"
+    return KeyError(f"{url!r} has no tensor {brief(name)}{hint}")
+
+
+def _from_memory(want: _fetch.Want, to_torch: bool, copy: bool) -> Any:
+    _, entry, selection = want
+    if selection is None:
+        tensor = entry.resident.clone() if copy else entry.resident
+        return tensor if to_torch else _torch.to_array(tensor, entry.type_name)
+    array = selection.take(_torch.to_array(entry.resident, entry.type_name))
+    return _torch.from_array(array, entry.type_name) if to_torch else array

@@ -1,0 +1,186 @@
+"""`torch.save` files. Only torch's own `weights_only` loader ever sees their pickle.
+
+To list a file without its data, torch loads a copy whose storages are empty onto the "meta" device.
+That tells which storage each tensor views, and how.
+"""
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from warmfs.checkpoint._layout import (
+    Entry,
+    Layout,
+    Part,
+    bad,
+    brief,
+    check_count,
+    element_count,
+)
+from warmfs.checkpoint._torch_archive import Archive, Record
+from warmfs.checkpoint._types import DTYPES, TORCH_NAMES, Array, raw_dtype
+
+LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+"""The pickled number near the start of a file from before torch 1.6."""
+
+_MAX_DEPTH = 64
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        message = "torch.save files and torch tensors need PyTorch: pip install torch"
+        raise ModuleNotFoundError(message, name="torch") from None
+    return torch
+
+
+def torch_dtype(type_name: str) -> Any:
+    """None if the installed torch has no such type."""
+    return getattr(import_torch(), TORCH_NAMES.get(type_name, ""), None)
+
+
+def from_array(array: Array, type_name: str) -> Any:
+    """A tensor over the array's memory."""
+    if array.dtype.isbuiltin != 1:  # torch knows ml_dtypes' types, but not as NumPy's.
+        array = array.view("int16" if array.itemsize == 2 else "uint8")
+    tensor, dtype = import_torch().from_numpy(array), torch_dtype(type_name)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def to_array(tensor: Any, type_name: str) -> Array:
+    """An array over the memory of a dense tensor."""
+    dtype = DTYPES[type_name]
+    if dtype.kind != "c":
+        tensor = tensor.view(torch_dtype(raw_dtype(dtype.itemsize).name.replace("uint", "int")))
+    array: Array = tensor.resolve_conj().numpy().view(dtype)
+    return array
+
+
+def read_layout(archive: Archive, file: str) -> Layout | None:
+    """List the file without reading its tensors. None if it can only be read whole."""
+    try:
+        saved = import_torch().load(archive.hollow, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _refused(file, error) from error
+    except ImportError:
+        raise
+    except Exception:
+        return None  # Not everything can be built on the meta device. A real fault recurs.
+    tensors, metadata = _flatten(saved, file)
+    entries = {}
+    for name, tensor in tensors.items():
+        if not _is_dense(tensor):
+            return None
+        record = archive.records.get(getattr(tensor.untyped_storage(), "_checkpoint_offset", -1))
+        if record is None:
+            return None
+        entries[name] = _entry(name, tensor, record, file)
+    return Layout("torch", entries, metadata)
+
+
+def read_whole(stream: io.BufferedIOBase, file: str) -> Layout:
+    """Load every tensor into memory."""
+    torch = import_torch()
+    stream.seek(0)
+    try:
+        saved = torch.load(stream, map_location="cpu", weights_only=True)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise _refused(file, error) from error
+    tensors, metadata = _flatten(saved, file)
+    entries = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        type_name = _type_name(tensor)
+        if not _is_dense(tensor) or tensor.is_meta:
+            kind = "meta" if tensor.is_meta else str(tensor.layout).removeprefix("torch.")
+            type_name = f"{type_name} ({'quantized' if tensor.is_quantized else kind})"
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        size = tensor.numel() * tensor.element_size()
+        entries[name] = Entry(type_name, shape, size, (), resident=tensor)
+    return Layout("torch", entries, metadata)
+
+
+def _refused(file: str, error: Exception) -> Exception:
+    # torch wraps the unpickler's reason in advice to turn the protection off.
+    inner = error.__context__
+    reason = str(inner if isinstance(inner, pickle.UnpicklingError) else error)
+    return bad(file, f"torch's weights_only loader refused it: {brief(reason or repr(error))}")
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Whether the tensor's values are just its storage's bytes."""
+    torch = import_torch()
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and _type_name(tensor) in DTYPES
+    )
+
+
+def _type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _entry(name: str, tensor: Any, record: Record, file: str) -> Entry:
+    shape, width = tuple(tensor.shape), tensor.element_size()
+    nbytes = element_count(shape, file, name) * width
+    if not nbytes:
+        return Entry(_type_name(tensor), shape, 0, ())
+    start, strides = tensor.storage_offset() * width, tuple(s * width for s in tensor.stride())
+    size, dense = width, True
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        dense = dense and (length == 1 or stride == size)
+        size += (length - 1) * stride
+    if start + size > record.size:
+        raise bad(file, f"it ends at byte {start + size:,} of a storage of {record.size:,}", name)
+    checksum = ("crc32", record.crc) if dense and size == record.size and record.crc else None
+    part = Part(
+        file,
+        record.offset + start,
+        size,
+        shape,
+        None,
+        checksum,
+        None if tensor.is_contiguous() else strides,
+    )
+    return Entry(_type_name(tensor), shape, nbytes, (part,))
+
+
+def _flatten(saved: object, file: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors and the other values, named by their path through dicts and lists."""
+    tensor_type = import_torch().Tensor
+    tensors: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    visited = 0
+
+    def walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+        nonlocal visited  # A pickle can refer to one list many times, or to itself.
+        visited += len(value) if isinstance(value, list | tuple) else 1
+        check_count(visited, file)
+        if len(path) > _MAX_DEPTH:
+            raise bad(file, f"its values nest more than {_MAX_DEPTH} deep")
+        if isinstance(value, Mapping):
+            children: Any = value.items()
+        elif isinstance(value, list | tuple) and any(
+            isinstance(item, tensor_type | Mapping | list | tuple) for item in value
+        ):
+            children = enumerate(value)
+        else:
+            yield ".".join(path), value
+            return
+        for key, child in children:
+            yield from walk(child, (*path, str(key)))
+
+    for name, value in walk(saved, ()):
+        found = tensors if isinstance(value, tensor_type) else others
+        if name in found:
+            raise bad(file, "two values would have this name; use torch.load on a handle", name)
+        found[name] = value
+    return tensors, others
