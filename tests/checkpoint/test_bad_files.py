@@ -110,6 +110,12 @@ def test_a_flipped_bit_in_any_tensorflow_tensor_is_found(folder, name):
                 read()
 
 
+def test_a_flipped_bit_in_a_tensor_of_several_spans_is_found(folder):
+    files = bundle({"w": np.zeros(20 << 20, "uint8")})
+    with pytest.raises(ChecksumError, match="tensor 'w'"):
+        checkpoint.load(folder.put(files | {SHARD: flipped(files[SHARD], 5)}))
+
+
 INDEX = bundle(SMALL)["model.index"]
 
 

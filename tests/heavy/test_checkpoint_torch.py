@@ -246,6 +246,7 @@ import os, sys
 from tests import loopback
 
 loopback.enforce()
+os.environ.update(loopback.ORIGINAL_ENVIRONMENT)  # The test's, with its warmfs settings.
 rank, rendezvous, endpoint = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 os.environ["STORAGE_EMULATOR_HOST"] = endpoint
 

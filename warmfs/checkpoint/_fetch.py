@@ -74,6 +74,11 @@ def _checks(part: Part, name: str) -> list[_InOrder]:
     return [_InOrder(part.offset, consume)]
 
 
+def _check_whole(part: Part, name: str, data: memoryview) -> None:
+    if part.checksum and CRCS[part.checksum[0]].extend(data, 0) != part.checksum[1]:
+        raise wrong_checksum(part.file, name)
+
+
 class _Job(NamedTuple):
     file: str
     offset: int
@@ -82,7 +87,7 @@ class _Job(NamedTuple):
     """None to borrow scratch memory."""
     checks: Sequence[_InOrder] = ()
     finish: Callable[[memoryview], object] | None = None
-    """Takes what it needs from the scratch memory."""
+    """Given the bytes on arrival. Scratch memory is reused afterwards."""
     worth: int | None = None
     """Its share of the progress bar, if that is not `size`."""
 
@@ -120,7 +125,8 @@ def _plan(want: Want, array: Array) -> Iterable[_Job]:
     part = entry.parts[0]
     if selection is None and part.size <= SPAN_BYTES and part.start is None and not part.strides:
         # Nearly every tensor of a load comes this way, which is much cheaper than the general plan.
-        return (_Job(part.file, part.offset, part.size, _bytes_of(array), _checks(part, name)),)
+        check = part.checksum and partial(_check_whole, part, name)
+        return (_Job(part.file, part.offset, part.size, _bytes_of(array), (), check),)
     return _plan_spans(name, entry, selection or select(..., entry.shape), array)
 
 

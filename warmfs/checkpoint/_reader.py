@@ -172,26 +172,23 @@ class Checkpoint(Mapping[str, Tensor]):
         if self.format == "torch":
             tied = {w.name: first.setdefault(w[1:], w).name for w in stored}
             stored = list(first.values())
+        values = {}
+        for (name, entry, _), array in zip(stored, self._download(stored, progress), strict=True):
+            convert = to_torch and not array.dtype.hasobject
+            values[name] = _torch.from_array(array, entry.type_name) if convert else array
+        for want in wants:
+            if want.entry.resident is not None:
+                values[want.name] = _from_memory(want, to_torch, copy_resident)
+        return {name: values[tied.get(name, name)] for name in indices}
+
+    def _download(self, wants: list[_fetch.Want], progress: bool) -> list[Array]:
         with self._files.blaming_changes():
-            shards = self._open_shards(want[:2] for want in stored)
-            if self.format == "tensorflow" and any(want.selection for want in stored):
+            shards = self._open_shards(want[:2] for want in wants)
+            if self.format == "tensorflow" and any(want.selection for want in wants):
                 self._vouch(shards)
-            with self._progress(
-                progress, sum(w.nbytes for w in stored) if progress else 0
-            ) as advance:
-                arrays = _fetch.fetch(self._files, stored, self._cache, advance)
-        values = {
-            name: _torch.from_array(array, entry.type_name)
-            if to_torch and not array.dtype.hasobject
-            else array
-            for (name, entry, _), array in zip(stored, arrays, strict=True)
-        }
-        return {
-            want.name: values[tied.get(want.name, want.name)]
-            if want.entry.resident is None
-            else _from_memory(want, to_torch, copy_resident)
-            for want in wants
-        }
+            total = sum(want.nbytes for want in wants) if progress else 0
+            with self._progress(progress, total) as advance:
+                return _fetch.fetch(self._files, wants, self._cache, advance)
 
     def _want(self, name: str, index: Index, to_torch: bool) -> _fetch.Want:
         """Refuses, before any download, what could not be returned."""
