@@ -24,17 +24,17 @@ _T = TypeVar("_T")
 
 # Seeded data repeats with this period. It is prime, so no block or request size divides it, and
 # data from a wrong offset does not compare equal.
-_PERIOD = 1_048_573
+SEED_PERIOD = 1_048_573
 
 _PARENT_POLL = 0.2  # Seconds.
 
 
 def seeded_bytes(seed: int, size: int) -> memoryview:
     """What `ServerProcess.put_seeded` stores."""
-    period = random.Random(seed).randbytes(min(size, _PERIOD))
+    period = random.Random(seed).randbytes(min(size, SEED_PERIOD))
     data = allocate(size)
-    for start in range(0, size, _PERIOD):
-        data[start : start + _PERIOD] = period[: size - start]
+    for start in range(0, size, SEED_PERIOD):
+        data[start : start + SEED_PERIOD] = period[: size - start]
     return data
 
 

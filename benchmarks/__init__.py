@@ -1,0 +1,1 @@
+"""warmfs beside its peers, against a local server on a shaped link: `python -m benchmarks`."""

@@ -1,0 +1,44 @@
+"""The headline rows as one SVG. Equal results give an equal file."""
+
+from collections.abc import Sequence
+
+from benchmarks.model import Result
+from benchmarks.rows import HEADLINES
+
+_OURS, _THEIRS, _INK = "#d9480f", "#adb5bd", "#343a40"
+_COLUMNS = 2
+
+
+def draw(results: Sequence[Result], path: str) -> None:
+    """Draw the first setting that has headline rows. Raises ValueError if none has."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    measured = [
+        result
+        for result in results
+        if result.row.name in HEADLINES and any(o.medians for o in result.outcomes.values())
+    ]
+    if not measured:
+        raise ValueError(f"the chart needs one of the rows {', '.join(HEADLINES)}")
+    setting = measured[0].setting
+    shown = [result for result in measured if result.setting == setting]
+
+    style = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "warmfs", "text.color": _INK}
+    with matplotlib.rc_context(style):
+        lines = -(-len(shown) // _COLUMNS)
+        figure = Figure(figsize=(9, 1.55 * lines + 0.5), layout="constrained")
+        figure.suptitle(f"Seconds from a cold start; less is better. Simulated {setting}.", size=9)
+        for index, result in enumerate(shown, 1):
+            axes = figure.add_subplot(lines, _COLUMNS, index)
+            times = {k: o.medians[""].seconds for k, o in result.outcomes.items() if o.medians}
+            colours = [_OURS if label == "warmfs" else _THEIRS for label in times]
+            bars = axes.barh(list(times), list(times.values()), color=colours, height=0.7)
+            axes.bar_label(bars, fmt="%.2f", padding=3)
+            axes.set_title(result.row.title, loc="left", size=9, weight="bold")
+            axes.set_xlim(0, max(times.values()) * 1.15)
+            axes.set_xticks([])
+            axes.invert_yaxis()
+            axes.tick_params(length=0, labelcolor=_INK)
+            axes.set_frame_on(False)
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

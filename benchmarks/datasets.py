@@ -1,0 +1,179 @@
+"""The objects that rows read. Each builder is `function(shelf, scale)` and returns their `Data`."""
+
+import io
+import pickle
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import tensorflow_side
+from benchmarks.model import BUCKET, Data
+from benchmarks.source import KIB, MIB, cut
+from warmfs.testing._server import ServerProcess
+
+RECORD = 64 * KIB
+
+# One layer in the order it is stored: 20 MiB and 4 KiB.
+_LAYER = {
+    "norm": 4 * KIB,
+    **{f"attention.{name}": MIB for name in "qkvo"},
+    "mlp.up": 8 * MIB,
+    "mlp.down": 8 * MIB,
+}
+_LAYERS = 24
+_EMBEDDING = 32 * MIB
+_TENSOR_ROW = 256  # Bytes: 64 float32 values.
+
+
+@dataclass
+class Shelf:
+    server: ServerProcess
+    tensorflow: str | None
+
+    def put(self, name: str, data: Any) -> None:
+        self.server.put(BUCKET, name, bytes(data))
+
+
+def scaled(amount: float, scale: float, unit: int = 1) -> int:
+    """`amount` times `scale`, as a positive multiple of `unit`."""
+    return max(round(amount * scale / unit), 1) * unit
+
+
+def _packed(sizes: dict[str, int], name: str = "") -> Data:
+    data = Data(0, name=name)
+    for key, size in sizes.items():
+        data.spans[key] = data.size, size
+        data.size += size
+    return data
+
+
+def _files(shelf: Shelf, pattern: str, count: int, size: int) -> Data:
+    data = _packed({pattern.format(index): size for index in range(count)})
+    for name, span in data.spans.items():
+        shelf.put(name, cut(*span))
+    return data
+
+
+def _object(shelf: Shelf, data: Data) -> Data:
+    shelf.server.put_seeded(BUCKET, data.name, data.size)
+    return data
+
+
+def nothing(shelf: Shelf, scale: float) -> Data:
+    return Data(scaled(512 * MIB, scale, MIB), name="written")
+
+
+def large(shelf: Shelf, scale: float) -> Data:
+    return _object(shelf, Data(scaled(512 * MIB, scale, MIB), name="large"))
+
+
+def medium(shelf: Shelf, scale: float) -> Data:
+    return large(shelf, scale / 4)
+
+
+def small_files(shelf: Shelf, scale: float) -> Data:
+    return _files(shelf, "small/{:06}", scaled(1000, scale), 100_000)
+
+
+def tiny_files(shelf: Shelf, scale: float) -> Data:
+    return _files(shelf, "tiny/{:06}", scaled(10_000, scale), 1000)
+
+
+def shards(shelf: Shelf, scale: float) -> Data:
+    return _files(shelf, "shards/{}", 8, scaled(16 * MIB, scale, RECORD))
+
+
+def _layers(count: int, scale: float) -> dict[str, int]:
+    return {
+        f"layers.{layer}.{name}": scaled(size, scale, _TENSOR_ROW)
+        for layer in range(count)
+        for name, size in _LAYER.items()
+    }
+
+
+def raw_tensors(shelf: Shelf, scale: float) -> Data:
+    return _object(shelf, _packed(_layers(_LAYERS, scale), "tensors"))
+
+
+def _model(name: str, scale: float, finer: int = 1) -> Data:
+    """512 MiB of tensors; with `finer`, in that many times the layers."""
+    embedding = {"embedding": scaled(_EMBEDDING, scale, _TENSOR_ROW)}
+    return _packed(embedding | _layers(_LAYERS * finer, scale / finer), name)
+
+
+def _arrays(data: Data) -> dict[str, Any]:
+    import numpy
+
+    return {
+        name: numpy.frombuffer(cut(*span), "float32").reshape(-1, _TENSOR_ROW // 4)
+        for name, span in data.spans.items()
+    }
+
+
+def safetensors_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
+    import safetensors.numpy
+
+    data = _model("model.safetensors", scale, finer)
+    stored = safetensors.numpy.save(_arrays(data))
+    shelf.put(data.name, stored)
+    data.overhead = len(stored) - data.size
+    return data
+
+
+def tensorflow_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
+    assert shelf.tensorflow
+    data = _model("bundle/model", scale, finer)
+    tensors = {name: (array.shape, array.tobytes()) for name, array in _arrays(data).items()}
+    with tempfile.TemporaryDirectory() as folder:
+        command = tensorflow_side.command(shelf.tensorflow, "write", f"{folder}/model")
+        done = subprocess.run(command, input=pickle.dumps(tensors), stderr=subprocess.PIPE)
+        if done.returncode:
+            raise RuntimeError(f"TensorFlow could not write the bundle:\n{done.stderr.decode()}")
+        files = list(Path(folder).iterdir())
+        for file in files:
+            shelf.put(f"bundle/{file.name}", file.read_bytes())
+        data.overhead = sum(file.stat().st_size for file in files) - data.size
+    return data
+
+
+def torch_model(shelf: Shelf, scale: float) -> Data:
+    import torch
+
+    data = _model("model.pt", scale)
+    file = io.BytesIO()
+    torch.save({name: torch.from_numpy(array) for name, array in _arrays(data).items()}, file)
+    shelf.put(data.name, file.getvalue())
+    return data
+
+
+def parquet_table(shelf: Shelf, scale: float) -> Data:
+    """20 columns of 8-byte values that do not compress, in 16 row groups: 244 MiB."""
+    import numpy
+    import pyarrow
+    import pyarrow.parquet
+
+    group = scaled(100_000, scale)
+    data = _packed({f"c{index}": 16 * group * 8 for index in range(20)}, "table.parquet")
+    columns = {name: numpy.frombuffer(cut(*span), "int64") for name, span in data.spans.items()}
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(
+        pyarrow.table(columns), file, row_group_size=group, use_dictionary=False
+    )
+    shelf.put(data.name, file.getvalue())
+    return data
+
+
+def zarr_array(shelf: Shelf, scale: float) -> Data:
+    import numpy
+    import zarr
+
+    chunk = 16 * KIB
+    data = Data(scaled(1000, scale) * chunk, name="array.zarr")
+    objects: dict[str, Any] = {}
+    array = zarr.create_array(objects, shape=(data.size,), chunks=(chunk,), dtype="uint8")
+    array[:] = numpy.frombuffer(cut(0, data.size), "uint8")
+    for key, buffer in objects.items():
+        shelf.put(f"{data.name}/{key}", buffer.to_bytes())
+    return data

@@ -1,0 +1,337 @@
+"""Every row of the benchmark, with its entrants and targets under each setting."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from benchmarks import datasets
+from benchmarks import targets as t
+from benchmarks.model import Case, Entrant, Row, Setting, Target
+from benchmarks.workloads import checkpoints, files, loading, scale
+from warmfs.testing import Link
+
+LINKS = {"default": Link(), "near": Link(0.005), "far": Link(0.100, 20e6)}
+
+PLAIN = Setting()
+TLS = Setting(tls=True)
+S3 = Setting("s3")
+NEAR = Setting(link=LINKS["near"])
+FAR = Setting(link=LINKS["far"])
+SETTINGS = [PLAIN, TLS, S3, NEAR, FAR]
+
+
+def _entrants(*clients: str) -> list[Entrant]:
+    return [Entrant(client) for client in clients]
+
+
+_ALONE = _entrants("warmfs")
+_PAIR = _entrants("warmfs", "gcsfs")
+_EVERYONE = _entrants("warmfs", "gcsfs", "gcsfs-16", "simplecache", "obstore")
+_ON_S3 = _entrants("warmfs", "s3fs", "obstore")
+
+
+def _bulk_tls(entrants: Sequence[Entrant]) -> list[Target]:
+    peers = t.peers_of(entrants)
+    return [t.speed(peers[0], 2), *t.ahead_of(*peers[1:]), *t.less_cpu_than(*peers)]
+
+
+def _everywhere(*plain: Target, bulk: bool = False) -> dict[Setting, Case]:
+    """The cases of a read on which warmfs must be ahead under every setting."""
+    return {
+        PLAIN: Case(_EVERYONE, [*plain, t.link_share(0.8)] if bulk else plain),
+        TLS: Case(_EVERYONE, _bulk_tls(_EVERYONE) if bulk else t.ahead_of(*t.peers_of(_EVERYONE))),
+        S3: Case(_ON_S3, t.ahead_of("s3fs", "obstore")),
+        NEAR: Case(_PAIR, t.ahead_of("gcsfs")),
+        FAR: Case(_PAIR, t.ahead_of("gcsfs")),
+    }
+
+
+_LEVEL = t.speed("gcsfs", 0.95)
+
+READS = [
+    Row(
+        "stream",
+        "512 MiB in 1 MiB reads",
+        datasets.large,
+        files.stream,
+        _everywhere(t.speed("gcsfs", 3.5), t.WIRE_ONCE, bulk=True),
+    ),
+    Row(
+        "whole",
+        "cat_file of 512 MiB",
+        datasets.large,
+        files.whole,
+        _everywhere(t.speed("gcsfs", 7), *t.ahead_of("gcsfs-16"), t.WIRE_ONCE, bulk=True),
+    ),
+    Row(
+        "sparse",
+        "60 random 16 KiB reads in 512 MiB",
+        datasets.large,
+        files.sparse,
+        {
+            PLAIN: Case(_EVERYONE, [_LEVEL, t.wire_mib(20)]),
+            TLS: Case(_EVERYONE),
+            NEAR: Case(_PAIR, [_LEVEL]),
+            FAR: Case(_PAIR, [_LEVEL]),
+        },
+    ),
+    Row(
+        "checkpoint",
+        "168 tensors by seek and read, in name order",
+        datasets.raw_tensors,
+        files.checkpoint,
+        _everywhere(t.speed("gcsfs", 3.5), t.WIRE_ONCE),
+    ),
+    Row(
+        "small",
+        "1,000 files of 100 kB, 32 threads",
+        datasets.small_files,
+        files.small,
+        _everywhere(t.speed("gcsfs", 3.5), t.REQUEST_A_FILE),
+    ),
+    Row(
+        "epochs",
+        "3 shuffled passes over 64 KiB records, 16 threads",
+        datasets.shards,
+        files.epochs,
+        _everywhere(t.speed("gcsfs", 10), t.WIRE_ONCE),
+    ),
+]
+
+WARM = [
+    Row(
+        "warm-seek",
+        "200,000 cached 4 KiB seeks and reads, beside an unbuffered local file",
+        datasets.medium,
+        files.warm_seeks,
+        {PLAIN: Case(_entrants("warmfs", "local"), [t.speed("local", 0.5)])},
+    ),
+    Row(
+        "warm-readinto",
+        "2 GiB from the cache in 16 MiB readinto calls",
+        datasets.medium,
+        files.warm_readinto,
+        {
+            PLAIN: Case(
+                [*_ALONE, Entrant("local", "memcpy", files.memcpy)], [t.speed("local memcpy", 0.7)]
+            )
+        },
+    ),
+]
+
+WRITES = [
+    Row(
+        "write",
+        "512 MiB in 1 MiB writes",
+        datasets.nothing,
+        files.write,
+        {PLAIN: Case(_entrants("warmfs", "gcsfs", "obstore"), [t.speed("gcsfs", 4)])},
+    ),
+]
+
+TAILS = [
+    Row(
+        "stalls",
+        "stream, with 1 request in 15 hanging for 20 s",
+        datasets.large,
+        files.stream,
+        {PLAIN: Case([*_ALONE, Entrant("warmfs", "stalled", stalls=True)], [t.LOSS_PER_STALL])},
+    ),
+]
+
+_LATER = "epochs 2-3"
+
+LOADING = [
+    Row(
+        "together",
+        "4 processes stream one 512 MiB object, shared tier",
+        datasets.large,
+        files.stream,
+        {PLAIN: Case(_PAIR, [t.WIRE_ONCE, t.speed("gcsfs", 2)])},
+        processes=4,
+        shared=True,
+    ),
+    Row(
+        "handover",
+        "a new process reads 512 MiB that another cached, shared tier",
+        datasets.large,
+        files.stream_unchecked,
+        {
+            PLAIN: Case(
+                [*_ALONE, Entrant("gcsfs", workload=files.stream), Entrant("local")],
+                [t.wire_mib(0), t.speed("local", 0.5)],
+            )
+        },
+        shared=True,
+        primed=True,
+    ),
+    Row(
+        "dataloader",
+        "4 non-persistent workers, 3 shuffled epochs over 64 KiB records, shared tier",
+        datasets.shards,
+        loading.dataloader,
+        {
+            PLAIN: Case(
+                _entrants("warmfs", "gcsfs", "local"),
+                [t.WIRE_ONCE, t.speed("gcsfs", 10, _LATER), t.speed("local", 0.5, _LATER)],
+            )
+        },
+        needs=["torch"],
+        shared=True,
+    ),
+    Row(
+        "iterator",
+        "1,000 files of 100 kB, one thread",
+        datasets.small_files,
+        loading.iterator,
+        {
+            PLAIN: Case(
+                [*_ALONE, Entrant("gcsfs", "loop", loading.plain_loop)], [t.speed("gcsfs loop", 20)]
+            )
+        },
+    ),
+]
+
+FORMATS = [
+    Row(
+        "parquet",
+        "3 pyarrow queries of 2 columns in 20",
+        datasets.parquet_table,
+        loading.parquet,
+        {
+            PLAIN: Case(
+                _entrants("warmfs", "gcsfs", "simplecache"),
+                [t.speed("gcsfs", 4), t.wire_against("gcsfs")],
+            )
+        },
+        needs=["pyarrow"],
+    ),
+    Row(
+        "zarr",
+        "an array of 1,000 chunks of 16 KiB, twice",
+        datasets.zarr_array,
+        loading.zarr_twice,
+        {PLAIN: Case(_PAIR, [t.speed("gcsfs", 1, "cold"), t.speed("gcsfs", 5, "again")])},
+        needs=["zarr"],
+    ),
+]
+
+
+def _model_rows(form: str, finer: int) -> list[Row]:
+    """Loading a model and looking into it. The first peer is gcsfs with the usual reader."""
+    if form == "safetensors":
+        build, download = datasets.safetensors_model, checkpoints.safetensors_download
+        usual = [Entrant("gcsfs", workload=checkpoints.safetensors_from_handle)]
+    else:
+        build, download, usual = datasets.tensorflow_model, checkpoints.tensorflow_download, []
+    downloaders = [Entrant(name, "download", download) for name in ("gcsfs", "gcsfs-16", "obstore")]
+    entrants = [*_ALONE, *usual, *downloaders]
+    first, *others = t.peers_of(entrants)
+    plain = [
+        t.link_share(0.7),
+        t.link_share(0.8),
+        t.speed(first, 4),
+        *t.ahead_of(*others),
+        t.LEAN_LOAD,
+    ]
+    cases = {PLAIN: Case(entrants, plain)}
+    if finer == 1:
+        cases[TLS] = Case(entrants, _bulk_tls(entrants))
+    peek = Case(_ALONE, [t.requests(4, "list"), t.INDEX_ONLY, t.requests(1, "one tensor")])
+
+    name = form if finer == 1 else f"{form}-many"
+    what = f"512 MiB in {1 + 168 * finer:,} tensors"
+    row = partial(Row, dataset=partial(build, finer=finer), needs=[form])
+    return [
+        row(f"load-{name}", f"load of {what}", workload=checkpoints.load, cases=cases),
+        row(
+            f"peek-{name}", f"list {what}; read one", workload=checkpoints.peek, cases={PLAIN: peek}
+        ),
+    ]
+
+
+CHECKPOINTS = [
+    *(
+        row
+        for form in ("safetensors", "tensorflow")
+        for n in (1, 10)
+        for row in _model_rows(form, n)
+    ),
+    Row(
+        "ranks",
+        "4 ranks load the same safetensors file, shared tier",
+        datasets.safetensors_model,
+        checkpoints.load,
+        {PLAIN: Case(_ALONE, [t.WIRE_ONCE])},
+        needs=["safetensors"],
+        processes=4,
+        shared=True,
+    ),
+    Row(
+        "torch-load",
+        "torch.load of 512 MiB on a handle",
+        datasets.torch_model,
+        checkpoints.torch_load,
+        {PLAIN: Case(_PAIR, [t.speed("gcsfs", 3)])},
+        needs=["torch"],
+    ),
+]
+
+
+def _grows(*targets: Target, base: float = 1) -> dict[Setting, Case]:
+    sizes = [Entrant("warmfs", f"{times}x", scale=base * times) for times in (1, 10)]
+    return {PLAIN: Case(sizes, targets)}
+
+
+SCALE = [
+    Row(
+        "scale-object",
+        "stream 512 MiB, then 5 GiB",
+        datasets.large,
+        files.stream,
+        _grows(t.growth(10), t.within_budget()),
+    ),
+    Row(
+        "scale-names",
+        "list 10,000 names in one folder, then 100,000",
+        datasets.tiny_files,
+        scale.list_folder,
+        _grows(t.growth(10), t.within_budget()),
+    ),
+    Row(
+        "scale-files",
+        "cache 10,000 files of 1 kB, then 100,000; invalidate 1,000 of them",
+        datasets.tiny_files,
+        scale.cache_files,
+        # A scan of the cache would take 10 times as long; 2 leaves room for a larger heap.
+        _grows(t.growth(10, "fill"), t.growth(2, "invalidate"), t.within_budget("fill")),
+    ),
+    Row(
+        "scale-threads",
+        "26 threads read 2 MiB each, then 256",
+        datasets.large,
+        scale.many_threads,
+        _grows(t.growth(10), t.within_budget(), base=0.1),
+    ),
+]
+
+DEFAULT_GROUPS = {
+    "reads": READS,
+    "warm": WARM,
+    "writes": WRITES,
+    "tails": TAILS,
+    "loading": LOADING,
+    "formats": FORMATS,
+    "checkpoints": CHECKPOINTS,
+}
+GROUPS = DEFAULT_GROUPS | {"scale": SCALE}
+
+HEADLINES = ["stream", "whole", "checkpoint", "small", "epochs", "load-safetensors"]
+
+
+def case_for(row: Row, setting: Setting) -> Case | None:
+    """Under a setting for which it has no targets, a row borrows its entrants from another."""
+    if setting in row.cases:
+        return row.cases[setting]
+    if setting.store == "s3":
+        return Case(_ON_S3) if row in READS else None  # The server answers only S3's reads.
+    return Case(row.cases[PLAIN].entrants)
