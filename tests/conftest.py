@@ -1,5 +1,7 @@
 """Keeps every test on loopback, and gives each a fresh warmfs."""
 
+import os
+
 import pytest
 
 from tests import loopback
@@ -11,8 +13,13 @@ loopback.enforce()
 def fresh_warmfs():
     from tests.support import reset_warmfs
 
+    environment = dict(os.environ)
     yield
     reset_warmfs()
+    # `configure` puts back what it found, which may have been a test's own patch.
+    for name in os.environ.keys() - environment.keys():
+        if name.startswith("WARMFS_"):
+            del os.environ[name]
 
 
 @pytest.fixture

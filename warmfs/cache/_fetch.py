@@ -29,8 +29,8 @@ class Fetch:
     """Receives adjacent blocks, and publishes each as soon as its last byte has arrived."""
 
     __slots__ = (
-        "_arena", "_filled", "_publish", "_view", "blocks", "needed", "source", "started",
-        "stream", "urgency",
+        "_arena", "_cancelled", "_filled", "_publish", "_view", "blocks", "hurried", "needed",
+        "source", "started", "stream", "urgency",
     )  # fmt: skip
 
     def __init__(
@@ -49,6 +49,9 @@ class Fetch:
         self.started = False
         self.needed = False
         """A reader has waited for it, so it is no longer its stream's to cancel."""
+        self.hurried = False
+        """It has been queued ahead of all guesses."""
+        self._cancelled = False
         self._arena = arena
         self._publish = publish
         self._view = _NO_VIEW
@@ -56,7 +59,9 @@ class Fetch:
 
     @property
     def wanted(self) -> bool:
-        return self.needed or self.stream is None or not self.stream.closed
+        # Once false it stays false, since the source may already have stopped.
+        self._cancelled |= not self.needed and self.stream is not None and self.stream.closed
+        return not self._cancelled
 
     def write(self, data: Bytes) -> None:
         # This runs for every 16 KiB that crosses the network.

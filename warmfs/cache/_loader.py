@@ -139,10 +139,7 @@ class Loader:
 
     def start(self, fetches: list[Fetch]) -> None:
         for fetch in fetches:
-            urgency = fetch.urgency
-            if urgency is Urgency.NEEDED and fetch.source.keep:
-                urgency = Urgency.HINT
-            fetch.source.schedule(partial(self._run, fetch), urgency)
+            self._queue(fetch, Urgency.HINT if fetch.source.keep else fetch.urgency)
 
     def wait(self, block: Block, source: Source, stream: Stream) -> None:
         """Return when the block is FINISHED or in ERROR."""
@@ -153,14 +150,11 @@ class Loader:
             signal.acquire()
             block.waiters = [*(block.waiters or ()), signal]
             fetch: Fetch = block.fetch
-            own = fetch.stream is stream
-            fetch.needed |= not own
-            hurry = not fetch.started and not (own and fetch.urgency is Urgency.NEEDED)
-        if hurry and not (own and source.keep):
+            fetch.needed |= fetch.stream is not stream
+        if not (fetch.started or fetch.hurried or (source.keep and fetch.stream is stream)):
             # It is still queued, or an interrupt kept its owner from queueing it. Whichever of
             # the two jobs runs first does the work.
-            urgency = Urgency.HINT if source.keep else Urgency.NEEDED
-            fetch.source.schedule(partial(self._run, fetch), urgency)
+            self._queue(fetch, Urgency.HINT if source.keep else Urgency.NEEDED)
         began = time.perf_counter()
         signal.acquire()
         if not source.keep:
@@ -249,6 +243,10 @@ class Loader:
     def _new_fetch(self, source: Source, stream: Stream | None, urgency: Urgency) -> Fetch:
         publish = partial(self._publish, source.size is None)
         return Fetch(source, stream, urgency, self._arena, publish)
+
+    def _queue(self, fetch: Fetch, urgency: Urgency) -> None:
+        fetch.source.schedule(partial(self._run, fetch), urgency)
+        fetch.hurried |= urgency is Urgency.NEEDED
 
     def _run(self, fetch: Fetch) -> None:
         with self.lock:

@@ -29,12 +29,10 @@ def request_size(span: int) -> int:
 class ReadAhead:
     """Follows one run of nearby reads. A run is a stream while it uses most of what it spans."""
 
-    __slots__ = ("_block_size", "_credit", "_eager", "_reads", "_start", "_used", "end", "window")
+    __slots__ = ("_block_size", "_credit", "_reads", "_start", "_used", "end", "window")
 
-    def __init__(self, block_size: int, eager: bool = True) -> None:
-        """`eager` trusts a first read at the start of the file."""
+    def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._eager = eager
         self._start = self._used = self._reads = self._credit = 0
         self.end = 0
         """The furthest byte of the run."""
@@ -46,7 +44,7 @@ class ReadAhead:
         used = self._used + stop - start
         span = max(self.end, stop) - min(self._start, start)
         near = -2 * _SHORT_SEEK <= start - self.end <= _SHORT_SEEK
-        if near and (4 * used >= span or span <= self._block_size):
+        if near and self._reads and (4 * used >= span or span <= self._block_size):
             self._start, self.end = min(self._start, start), max(self.end, stop)
             # Reading the same bytes again is no evidence for a stream.
             self._used = min(used, span)
@@ -63,7 +61,7 @@ class ReadAhead:
         """The last read has to wait. Only this grows the window, so slow readers hold little."""
         if 2 * self._used < self.end - self._start or self._used < self._block_size:
             return
-        if self._eager and self._start == 0:
+        if self._start == 0:
             target = self._used * _GAIN_FROM_START
         elif self._reads >= (2 if self._credit else _MIN_READS):
             target = max(self._used * _GAIN, self._credit)

@@ -153,14 +153,14 @@ class BlockTable:
 
     def finish(self, block: Block, size: int) -> None:
         """The fetch delivered `size` bytes, which is less than reserved at an unknown end."""
-        self._move(block, None)
-        self.size += size - block.size
+        if block.queue is not None:
+            self._move(block, None)
+            self.size -= block.size
         block.size, block.weight = size, max(size, self._min_weight)
         block.state = FetchState.FINISHED
         if self.get(block.key, block.index) is block:
             self._move(block, self.unread)
-        else:
-            self.size -= size
+            self.size += size
 
     def fail(self, block: Block) -> None:
         block.state = FetchState.ERROR

@@ -11,7 +11,6 @@ from warmfs._pool import Pool
 from warmfs._settings import MIB
 from warmfs.cache._admission import FIRST_USE_SHARE
 from warmfs.cache._fetch import Stream
-from warmfs.cache._source import Urgency
 from warmfs.front import _schemes
 from warmfs.front._ranges import pin_for, read_slice, resolve, restarting
 from warmfs.front._runtime import runtime
@@ -108,7 +107,7 @@ class Prefetch:
             if self._future.done() or not fs._store.blocks.enabled:
                 return None
             first = None if (start or 0) < 0 else (start or 0) + 1
-            found = pin_for(fs._store, *fs._locate(path), (start, first), Urgency.HINT)
+            found = pin_for(fs._store, *fs._locate(path), (start, first))
         except Exception as error:  # One bad name must not keep the others cold.
             self._errors.append(error)
             return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from warmfs.cache._fetch import Stream
+from warmfs.cache._gather import Span
 from warmfs.cache._readahead import MAX_WINDOW
 from warmfs.cache._source import Urgency
 from warmfs.errors import ChecksumError, FileChangedError
@@ -29,12 +30,10 @@ def restarting(read: Callable[[], T]) -> T:
     return read()
 
 
-def pin_for(
-    store: Store, path: str, revision: str | None, bounds: Bounds, urgency: Urgency = Urgency.NEEDED
-) -> Version:
+def pin_for(store: Store, path: str, revision: str | None, bounds: Bounds) -> Version:
     start, end = bounds[0] or 0, bounds[1]
     stop = sys.maxsize if end is None or end < 0 else max(end, start + 1)
-    return store.pin(path, revision, min(start, sys.maxsize >> 1), stop, urgency)
+    return store.pin(path, revision, min(start, sys.maxsize >> 1), stop)
 
 
 def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
@@ -59,10 +58,22 @@ def read_slices(
             return [read_slice(version, *resolve(slices[0], version.size))]
         version = store.pin(path, revision, start=-1)
         ranges = [resolve(bounds, version.size) for bounds in slices]
-        found = {span: read_slice(version, *span) for span in requested_ahead(version, ranges)}
+        if store.blocks.enabled:
+            found = {span: read_slice(version, *span) for span in requested_ahead(version, ranges)}
+        else:
+            found = _read_uncached(version, ranges)
         return [found[span] for span in ranges]
 
     return restarting(read)
+
+
+def _read_uncached(
+    version: Version, ranges: Iterable[tuple[int, int]]
+) -> dict[tuple[int, int], bytes]:
+    spans = [Span(version, a, memoryview(bytearray(b - a))) for a, b in sorted(set(ranges))]
+    for _ in version.store.blocks.gather(spans):
+        pass
+    return {(span.start, span.stop): span.out.tobytes() for span in spans}
 
 
 def merge(ranges: Iterable[tuple[int, int]], block_size: int) -> list[tuple[int, int]]:
@@ -86,7 +97,7 @@ def requested_ahead(
 ) -> Iterator[tuple[int, int]]:
     """The distinct ranges in file order, while the blocks of those to come are fetched."""
     blocks, stream, ordered = version.store.blocks, Stream(), sorted(set(ranges))
-    waiting = merge(ordered, blocks.block_size)[::-1] if blocks.enabled else []
+    waiting = merge(ordered, blocks.block_size)[::-1]
     try:
         for span in ordered:
             while waiting:

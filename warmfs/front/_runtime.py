@@ -1,5 +1,6 @@
 """The one block cache, stat cache and set of counters that all filesystems of a process share."""
 
+import errno
 import os
 import threading
 from typing import Any
@@ -9,7 +10,7 @@ from warmfs._fork import reset_after_fork
 from warmfs._settings import MIB, Settings
 from warmfs._stats import COUNTER_NAMES, Counters, Stats
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._shared import SharedTier, default_folder
+from warmfs.cache._shared import SharedTier, default_folder, warn_of_shortage
 from warmfs.cache._stat import StatCache
 from warmfs.cache._table import BlockTable
 
@@ -35,7 +36,13 @@ def open_shared(settings: Settings) -> SharedTier:
 def _block_cache(settings: Settings) -> BlockCache:
     shared = None
     if settings.shared and 0 < settings.block_size <= settings.max_bytes:
-        shared = open_shared(settings)
+        try:
+            shared = open_shared(settings)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            warn_of_shortage(settings.shared_dir or default_folder(), str(error))
+    if shared:
         size = min(settings.max_bytes, max(_STAGING_BYTES, 2 * settings.block_size))
         table = BlockTable(size, False, _MIN_BLOCK_WEIGHT, ahead_share=0.9)
     else:

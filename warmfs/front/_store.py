@@ -140,7 +140,6 @@ class Store:
         revision: str | None,
         start: int = 0,
         stop: int = 1,
-        urgency: Urgency = Urgency.NEEDED,
     ) -> Version:
         """The current version of a file of which that range is likely to be read first.
 
@@ -155,7 +154,7 @@ class Store:
                 path,
                 revision,
                 partial(self._can_open, stop - start),
-                partial(self._ask_to_open, path, revision, start, stop, urgency),
+                partial(self._ask_to_open, path, revision, start, stop),
             ).stat
         if stat.is_dir:
             raise os_error(EISDIR, path)
@@ -269,7 +268,6 @@ class Store:
         revision: str | None,
         start: int,
         stop: int,
-        urgency: Urgency,
         earlier: Known | None,
     ) -> Known:
         blocks = self.blocks
@@ -287,7 +285,7 @@ class Store:
         request = ReadRequest(path, start - start % size, -(-stop // size) * size, None, revision)
         answer: Future[FileStat] = Future()
         job = partial(self._read_first, blocks, request, answer)
-        self.link.start(job, urgency)
+        self.link.start(job, Urgency.NEEDED)
         with self._waiting():
             return Known(answer.result(), opened=True)
 

@@ -19,8 +19,8 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from warmfs.cache import _admission
-from warmfs.cache._admission import Uses
 from warmfs.cache._shared.folder import Folder
+from warmfs.cache._shared.history import HISTORY_FRACTION, History
 
 KEPT, PASSING = 0, 1
 POOLS = ("kept", "passing")
@@ -29,9 +29,9 @@ SHARDS = 256
 _PAGE = 4096
 _COUNT = struct.Struct("q")
 _COUNTS_SIZE = len(POOLS) * SHARDS * _COUNT.size
-_USES = struct.Struct("Qqq")  # A fingerprint of the name, and its two times.
-_BYTES_PER_HISTORY_SLOT = 16 * 1024
 _SAMPLE = 256
+# Above the kept share by a margin, since publishers that race can overshoot that a little.
+_CROWDED_SHARE = (1 + _admission.KEPT_SHARE) / 2
 # Holders need microseconds. One that takes longer is stopped, and is passed over for a while.
 _LOCK_PATIENCE_SECONDS = 0.25
 _STUCK_SECONDS = 5.0
@@ -70,8 +70,8 @@ class Space:
         self, folder: Folder, max_bytes: int, admission: bool, on_shortage: Callable[[str], None]
     ) -> None:
         self.folder = folder
-        self._history_slots = max(max_bytes // _BYTES_PER_HISTORY_SLOT, 64)
-        self._max_bytes = max_bytes - _weight(_COUNTS_SIZE + self._history_slots * _USES.size)
+        self._history = History(folder.ledger, _COUNTS_SIZE, max_bytes)
+        self._max_bytes = max_bytes - _COUNTS_SIZE - max_bytes // HISTORY_FRACTION
         self._admission = admission
         self._on_shortage = on_shortage
         self._victims: tuple[deque[_Victim], ...] = (deque(), deque())
@@ -87,7 +87,7 @@ class Space:
         """Count every shard afresh, and return the total."""
         for pool in (KEPT, PASSING):
             for shard in range(SHARDS):
-                with suppress(TimeoutError):
+                with suppress(OSError):
                     self._scan(pool, shard)
         return sum(self.usage())
 
@@ -102,7 +102,7 @@ class Space:
     def create(self, name: Name, size: int, keep: bool) -> Iterator[int]:
         """Give a descriptor to write `size` bytes to, and publish the file if that succeeds."""
         budget = self._budget(size)
-        pool = self._choose_pool(name, size, budget, keep)
+        pool = self._choose_pool(name, _weight(size), budget, keep)
         root, path = self.folder.root, name.path(pool)
         # One that is orphaned by a kill is counted, and evicted, like any other file.
         draft = f"{path}.{os.urandom(6).hex()}"
@@ -131,7 +131,7 @@ class Space:
 
     def promote(self, name: Name, size: int) -> None:
         """Move a passing file to the kept pool."""
-        self._choose_pool(name, size, self._budget(0), keep=True)
+        self._choose_pool(name, _weight(size), self._budget(0), keep=True)
         root = self.folder.root
         with self._locked(name.shard):
             self._add(KEPT, name.shard, _weight(size))
@@ -158,23 +158,20 @@ class Space:
         if self.usage()[KEPT] + size <= budget * _admission.FIRST_USE_SHARE:
             return KEPT
         now = time.time_ns()
-        slot = _COUNTS_SIZE + name.number % self._history_slots * _USES.size
-        record = os.pread(self.folder.ledger, _USES.size, slot).ljust(_USES.size, b"\0")
-        fingerprint, *times = _USES.unpack(record)
-        earlier = Uses(*times) if fingerprint == name.number else Uses()
+        earlier = self._history.get(name.number)
         if not keep and self.usage()[KEPT] + size <= budget * _admission.share(earlier):
             return KEPT
         victim = self._victim(KEPT) if keep or earlier.last else None
         if victim and (keep or _admission.displaces(earlier, now, victim.used)):
             self._evict(KEPT, victim)
             return KEPT
-        os.pwrite(self.folder.ledger, _USES.pack(name.number, *earlier.then(now)), slot)
+        self._history.set(name.number, earlier.then(now))
         return PASSING
 
     def _evict_down_to(self, budget: int, draft: str) -> None:
         while sum(usage := self.usage()) > budget:
             # Kept files give way too if they leave no room to pass, as when the budget shrinks.
-            crowded = usage[KEPT] > budget * _admission.KEPT_SHARE
+            crowded = usage[KEPT] > budget * _CROWDED_SHARE
             for pool in (KEPT, PASSING) if crowded else (PASSING, KEPT):
                 if (victim := self._victim(pool)) and victim.path != draft:
                     self._evict(pool, victim)

@@ -26,6 +26,16 @@ _IMPATIENT_SECONDS = 5.0
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.016
 
 
+def warn_of_shortage(path: str, reason: str) -> None:
+    with suppress(RuntimeWarning):  # Under `-W error`, it must not fail the read.
+        warnings.warn(
+            f"warmfs caches less than max_bytes in {path!r}: {reason}. "
+            "Enlarge the volume (Docker: --shm-size) or set shared_dir.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
 class SharedTier:
     """Raises `OSError` at once if the folder cannot be used, and never afterwards."""
 
@@ -204,13 +214,7 @@ class SharedTier:
     def _warn(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
-            with suppress(RuntimeWarning):  # Under `-W error`, it must not fail the read.
-                warnings.warn(
-                    f"warmfs caches less than max_bytes in {self.path!r}: {reason}. "
-                    "Enlarge the volume (Docker: --shm-size) or set shared_dir.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
+            warn_of_shortage(self.path, reason)
 
     def _name(self, source: Source, index: int) -> Name:
         return files.name_of(f"{self._block_size}\0{source.key}", index)

@@ -1,0 +1,56 @@
+import random
+
+from tests.support import KIB, MIB
+from warmfs.cache._readahead import MAX_WINDOW, ReadAhead
+
+
+def windows(reads, stalls=True):
+    ahead, seen = ReadAhead(256 * KIB), []
+    for start, size in reads:
+        ahead.observe(start, start + size)
+        if stalls:
+            ahead.stall()
+        seen.append(ahead.window)
+    return seen
+
+
+def stream(start, size, count, gap=0):
+    return [(start + i * (size + gap), size) for i in range(count)]
+
+
+def test_it_grows_for_a_stream_wherever_that_starts():
+    for start in (0, 1000 * MIB):
+        seen = windows(stream(start, MIB, 20))
+        assert seen == sorted(seen)
+        assert seen[2] > 0
+        assert seen[-1] == MAX_WINDOW
+
+
+def test_it_grows_only_when_the_reader_waits():
+    assert set(windows(stream(0, MIB, 20), stalls=False)) == {0}
+
+
+def test_a_look_at_a_header_or_one_record_starts_nothing():
+    assert set(windows([(0, 100), (100, 4000)])) == {0}
+    assert set(windows([(50 * MIB, 8), (50 * MIB + 8, MIB)])) == {0}
+
+
+def test_it_stays_off_for_random_reads():
+    rng = random.Random(0)
+    for size, span in ((16 * KIB, 512 * MIB), (64 * KIB, 16 * MIB), (MIB, 1024 * MIB)):
+        assert set(windows([(rng.randrange(1, span), size) for _ in range(300)])) == {0}
+
+
+def test_it_stays_off_for_a_sparse_stride_and_for_rereading():
+    assert set(windows(stream(MIB, MIB, 30, gap=9 * MIB))) == {0}
+    assert set(windows([(MIB, 64 * KIB)] * 100)) == {0}
+
+
+def test_it_survives_short_seeks_both_ways():
+    reads = [*stream(0, MIB, 8), (12 * MIB, MIB), (9 * MIB, MIB), (13 * MIB, MIB)]
+    assert min(windows(reads)[7:]) == MAX_WINDOW
+
+
+def test_a_far_jump_stops_it_and_a_second_read_resumes_it():
+    seen = windows([*stream(0, MIB, 8), *stream(900 * MIB, 256 * KIB, 2)])
+    assert seen[-2:] == [0, MAX_WINDOW // 2]

@@ -1,0 +1,154 @@
+"""Reads on a bad network: retries, hedges, deadlines and checksums."""
+
+import threading
+
+import pytest
+
+import warmfs
+from tests.support import KIB, MIB, content, eventually
+from warmfs.errors import ChecksumError
+from warmfs.front._pacing import MAX_LEVEL
+from warmfs.testing import Fault
+
+DATA = content(6 * MIB)
+
+
+@pytest.fixture(autouse=True)
+def stored(server):
+    server.put("bucket", "a", DATA)
+
+
+@pytest.fixture(params=["private", "shared"])
+def tier(request, tmp_path):
+    warmfs.configure(shared=request.param == "shared", shared_dir=tmp_path / "shared")
+
+
+def stream(fs, size=MIB):
+    with fs.open("bucket/a") as file:
+        return b"".join(iter(lambda: file.read(size), b""))
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        {"status": 408},
+        {"status": 429},
+        {"status": 500},
+        {"status": 503},
+        {"reset": True},
+        {"cut_after": 100 * KIB},
+        {"cut_after": 0},
+        {"ignore_range": True},
+        {"wrong_range": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("skip", [0, 2])
+def test_a_passing_fault_is_invisible(server, fs, tier, effect, skip):
+    fault = server.inject(Fault(kind="download", skip=skip, times=2, **effect))
+    assert stream(fs) == DATA
+    assert fault.fired == 2
+
+
+def test_a_cut_body_resumes_where_it_broke_off(server, fs):
+    server.inject(Fault(kind="download", cut_after=300 * KIB))
+    assert fs.cat_file("bucket/a") == DATA
+    assert server.bytes_sent == len(DATA)
+    assert warmfs.stats().retries >= 10
+
+
+def test_a_403_fails_at_once(server, fs):
+    server.inject(Fault(status=403))
+    with pytest.raises(PermissionError):
+        fs.cat_file("bucket/a")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("effect", [{"status": 503}, {"reset": True}, {"hang": 3600}], ids=str)
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_dead_store_raises_at_the_deadline(server, gcs_options, effect, skip):
+    fs = warmfs.filesystem("gs", timeout=0.5, **gcs_options)
+    server.inject(Fault(skip=skip, **effect))
+    with pytest.raises(TimeoutError, match="gave up after 0.5 s"):
+        stream(fs)
+    server.clear_faults()
+    assert stream(fs) == DATA
+
+
+@pytest.mark.parametrize(("skip", "after"), [(0, None), (2, None), (2, 300 * KIB)])
+def test_a_stalled_request_is_hedged_on_a_fresh_connection(server, fs, tier, skip, after):
+    never = threading.Event()
+    server.inject(Fault(kind="download", skip=skip, times=1, hang=never, hang_after=after))
+    assert stream(fs) == DATA
+    stalled, *later = server.requests[skip:]
+    end = stalled.range.partition("-")[2]
+    (hedge,) = [request for request in later if request.range.endswith(f"-{end}")]
+    others = server.requests[: server.requests.index(hedge)]
+    assert (warmfs.stats().hedges, warmfs.stats().retries) == (1, 0)
+    assert hedge.connection not in {request.connection for request in others}
+    assert server.bytes_sent <= len(DATA) + MIB
+
+
+def test_the_loser_of_a_hedge_never_writes_to_the_callers_buffer(server, gcs_options):
+    fs = warmfs.filesystem("gs", cache=False, **gcs_options)
+    late = threading.Event()
+    server.inject(Fault(kind="download", times=1, hang=late, hang_after=200 * KIB))
+    out = bytearray(MIB)
+    fs.open("bucket/a").readinto(out)
+    assert out == DATA[:MIB]
+    out[:] = bytes(MIB)
+    late.set()
+    eventually(lambda: not fs._store.link._watched)
+    assert out == bytes(MIB)
+
+
+def test_under_429s_concurrency_backs_off_and_the_read_finishes(server, fs):
+    server.inject(Fault(kind="download", probability=0.6, status=429))
+    assert fs.cat_file("bucket/a") == DATA
+    assert fs._store.link.pacer.level <= MAX_LEVEL * 0.6
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+@pytest.mark.parametrize("how", ["cat_file", "read", "get", "uncached"])
+def test_a_flipped_bit_in_a_whole_read_is_retried(
+    server, fs, gcs_options, tier, tmp_path, how, skip
+):
+    fault = server.inject(Fault(kind="download", skip=skip, times=1, flip_bit=True))
+    if how == "get":
+        fs.get("bucket/a", tmp_path / "a")
+        assert (tmp_path / "a").read_bytes() == DATA
+    elif how == "read":
+        assert fs.open("bucket/a").read() == DATA
+    else:
+        fs = warmfs.filesystem("gs", cache=how != "uncached", **gcs_options)
+        assert fs.cat_file("bucket/a") == DATA
+    assert fault.fired == warmfs.stats().checksum_failures == 1
+
+
+@pytest.mark.parametrize("size", [5000, 100_000, MIB])
+def test_a_stream_ends_in_an_error_and_the_damage_leaves_the_cache(server, fs, tier, size):
+    server.inject(Fault(kind="download", skip=1, times=1, flip_bit=True))
+    with pytest.raises(ChecksumError, match="bucket/a"):
+        stream(fs, size)
+    assert fs.cat_file("bucket/a", 1) == DATA[1:]
+
+
+def test_lines_are_verified_too(server, fs):
+    server.inject(Fault(kind="download", skip=1, times=1, flip_bit=True))
+    with pytest.raises(ChecksumError):
+        list(fs.open("bucket/a", "r", encoding="latin-1"))
+
+
+def test_damage_from_a_partial_read_is_caught_by_the_next_whole_one(server, fs, tier):
+    server.inject(Fault(kind="download", times=1, flip_bit=True))
+    assert fs.cat_file("bucket/a", 0, MIB) != DATA[:MIB]
+    assert fs.cat_file("bucket/a") == DATA
+
+
+def test_lasting_damage_is_an_error(server, fs, tmp_path):
+    server.inject(Fault(kind="download", flip_bit=True))
+    with pytest.raises(ChecksumError):
+        fs.cat_file("bucket/a")
+    with pytest.raises(ChecksumError):
+        fs.get("bucket/a", tmp_path / "a")
+    assert list(tmp_path.iterdir()) == []
