@@ -6,11 +6,13 @@ warmfs failed or returned wrong bytes; a missed target is only reported.
 """
 
 import argparse
+import atexit
 import importlib.util
 import json
 import os
 import shutil
 import sys
+import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
@@ -113,6 +115,10 @@ def main() -> int:
     for path in filter(None, (arguments.json, arguments.chart)):
         path.parent.mkdir(parents=True, exist_ok=True)
     loopback.enforce()
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        # Every client's process would compile its libraries again, some of them on the clock.
+        os.environ["PYTHONPYCACHEPREFIX"] = bytecode = tempfile.mkdtemp(prefix="warmfs-bench-")
+        atexit.register(shutil.rmtree, bytecode, ignore_errors=True)
     own_tensorflow = sys.executable if importlib.util.find_spec("tensorflow") else None
     options = Options(
         repeat=arguments.repeat,

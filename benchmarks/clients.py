@@ -34,6 +34,9 @@ class FileClient:
     def open(self, name: str, mode: str = "rb") -> Any:
         return open(self.path(name), mode, buffering=0)
 
+    def look_into(self, folder: str) -> None:
+        """List a folder as a loader would, where that spares each later `open` a request."""
+
     def stream(self, name: str) -> Iterator[Any]:
         with self.open(name) as file:
             while chunk := file.read(MIB):
@@ -67,6 +70,9 @@ class FsspecClient(FileClient):
 
     def open(self, name: str, mode: str = "rb") -> Any:
         return self.fs.open(self.path(name), mode, **self._tuning)
+
+    def look_into(self, folder: str) -> None:
+        self.fs.ls(self.path(folder))
 
     def cat(self, name: str) -> Any:
         return self.fs.cat_file(self.path(name), **self._tuning)
@@ -115,6 +121,9 @@ class ObstoreClient:
     def open(self, name: str, mode: str) -> Any:
         assert mode == "wb"
         return self._open_writer(self._store, name)
+
+    def look_into(self, folder: str) -> None:
+        """Its reads need no listing."""
 
     def stream(self, name: str) -> Any:
         return self._store.get(name).stream(min_chunk_size=MIB)

@@ -15,12 +15,12 @@ from warmfs.testing._server import ServerProcess
 
 RECORD = 64 * KIB
 
-# One layer in the order it is stored: 20 MiB and 4 KiB.
+# One layer: 20 MiB and 4 KiB. Stored in name order, so readers jump only between layers.
 _LAYER = {
-    "norm": 4 * KIB,
-    **{f"attention.{name}": MIB for name in "qkvo"},
-    "mlp.up": 8 * MIB,
+    **{f"attention.{name}": MIB for name in "koqv"},
     "mlp.down": 8 * MIB,
+    "mlp.up": 8 * MIB,
+    "norm": 4 * KIB,
 }
 _LAYERS = 24
 _EMBEDDING = 32 * MIB

@@ -76,6 +76,7 @@ def epochs(client: Any, job: Job, clock: Clock) -> list[Claim]:
     orders = [random.Random(epoch).sample(everything, len(everything)) for epoch in range(3)]
     claims: list[Claim] = []
     with clock(), ThreadPoolExecutor(16) as pool:
+        client.look_into("shards")
         for order in orders:
             claims += pool.map(lambda record: read_record(client, record), order)
     return claims

@@ -25,6 +25,7 @@ class _Records:
     def __getitem__(self, index: int) -> Claim:
         if os.getpid() not in self._clients:
             self._clients[os.getpid()] = connect(self._job)
+            self._clients[os.getpid()].look_into("shards")
         return read_record(self._clients[os.getpid()], self._records[index])
 
 
