@@ -150,7 +150,6 @@ def test_a_file_that_became_empty_has_changed(server, backend):
         ({"cut_after": 3}, TransientError),
         ({"status": 403, "code": "AccessDenied"}, PermissionError),
         ({"status": 400, "code": "ExpiredToken"}, PermissionError),
-        ({"status": 404, "code": "NoSuchBucket"}, FileNotFoundError),
     ],
 )
 def test_errors_cost_one_request(server, backend, fault, error):
@@ -195,11 +194,13 @@ def test_listing(server, backend):
     assert names(backend, "") == ["bkt/"]
     assert names(backend, "bkt/d") == ["bkt/d/", "bkt/d//", "bkt/d/a", "bkt/d/a/", "bkt/d/b/"]
     assert names(backend, "bkt/d", prefix="a", recursive=True) == ["bkt/d/a", "bkt/d/a/b"]
-    assert names(backend, "bkt/f") == []
+    assert names(backend, "bkt/f") == names(backend, "other") == []
     assert backend.stat("bkt").is_dir
     for missing in ("bkt/d", "other"):
         with pytest.raises(FileNotFoundError):
             backend.stat(missing)
+    with pytest.raises(FileNotFoundError):
+        read(backend, "other/f")
 
 
 @pytest.mark.parametrize("body", ["<html/>", "<R><IsTruncated>true</IsTruncated></R>"])
@@ -276,8 +277,10 @@ def test_a_signature_that_only_botocore_makes(server):
     assert read(backend, "bkt/f", 2, 4, version=backend.stat("bkt/f").version).data == b"23"
 
 
-def test_a_signed_url(backend):
+def test_a_signed_url(server, backend):
+    assert backend.sign("bkt/missing", 60, {"method": "PUT"})
     url = backend.sign("bkt/f", 60, {})
+    assert len(server.log) == 1
     assert "X-Amz-Expires=60" in url
     with urllib.request.urlopen(url) as reply:
         assert reply.read() == b"0123456789"

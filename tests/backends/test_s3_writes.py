@@ -84,6 +84,12 @@ def test_damage_and_faults_are_retried(server, backend, data):
     assert sorted(seen.status for seen in server.log if seen.status != 200) == [400, 503, 503]
 
 
+def test_the_content_type_is_guessed_from_the_name(server, backend):
+    put(backend, "bkt/f.html", b"")
+    put(backend, "bkt/f.html.gz", b"")
+    assert [seen.headers.get("content-type") for seen in server.log] == ["text/html", None]
+
+
 def test_a_failure_inside_a_200_is_a_failure(server, backend):
     server.fail(when=commits, status=200, code="InternalError")
     server.fail(when=commits, status=200, code="InvalidPart")
@@ -114,6 +120,12 @@ def test_conditions(server, backend, data):
     with pytest.raises(FileExistsError):
         put(backend, "bkt/f", b"", s3_additional_kwargs={"IfNoneMatch": "*"})
     assert server.get("bkt/f") == data + b"2"
+
+
+def test_a_store_is_not_trusted_to_refuse_if_match_for_a_missing_object(server, backend):
+    with pytest.raises(FileChangedError):
+        put(backend, "bkt/none", b"data", if_version='"gone"')
+    assert [seen.method for seen in server.log] == ["HEAD"]
 
 
 def test_if_version_of_an_empty_object_with_an_odd_etag(server, backend):

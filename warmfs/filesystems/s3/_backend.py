@@ -112,7 +112,12 @@ class S3Backend(Backend):
             params["ContinuationToken"] = request.token
         if request.limit:
             params["MaxKeys"] = min(request.limit, _PAGE_ENTRIES)
-        reply = self._client.call("ListObjectsV2", request.path, **params)
+        try:
+            reply = self._client.call("ListObjectsV2", request.path, **params)
+        except FileNotFoundError:
+            if request.token:
+                raise
+            return Page([])  # No such bucket.
         entries = [
             FileStat(f"{bucket}/{entry['Prefix'].removesuffix('/')}", is_dir=True)
             for entry in reply.get("CommonPrefixes", ())
@@ -131,6 +136,8 @@ class S3Backend(Backend):
         return Page(entries, token if reply.get("IsTruncated", True) else None)
 
     def _list_buckets(self, request: ListRequest) -> Page:
+        if request.recursive:
+            raise OSError(errno.EINVAL, "name a bucket to list recursively")
         # S3 refuses an unpaged request from an account that may have over 10,000 buckets.
         params: Params = {"MaxBuckets": _PAGE_ENTRIES}
         if request.token:

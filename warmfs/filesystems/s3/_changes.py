@@ -1,6 +1,7 @@
 """Writes, appends and copies: everything that makes a new version of an object."""
 
 import errno
+import mimetypes
 import tempfile
 from contextlib import suppress
 from urllib.parse import quote, urlencode
@@ -35,6 +36,9 @@ def open_writer(client: Client, request: WriteRequest) -> Writer:
     request, params = with_conditions(request), parse_params(request.options)
     if request.mode == "append":
         return _Appender(client, request, params)
+    kind, compression = mimetypes.guess_type("/" + request.path)
+    if kind and not compression and "ContentType" not in client.options.params:
+        params.setdefault("ContentType", kind)
     upload = S3Upload(client, request.path, params, _expectation(client, request, params))
     return PartWriter(upload, upload.crc)
 

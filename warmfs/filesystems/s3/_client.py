@@ -51,6 +51,7 @@ class Client:
         self._retry = retry
         self._credentials: Any = None
         self._failure: tuple[float, OSError] | None = None
+        self._presigners: dict[str, Any] = {}  # By region.
         self._client_kwargs = dict(options.client_kwargs)
         self._after_fork()
         try:
@@ -69,6 +70,7 @@ class Client:
         if not (self._ready or options.session or _identity.environment_keys(os.environ)):
             # Keys that appear there before the first call would not be the principal's.
             self._session.get_component("credential_provider").remove("env")
+        self.is_aws = bool(_AWS_HOST.fullmatch(_wire.host_of(self._client.meta.endpoint_url)))
         self.endpoint = self._name_endpoint()
         self.region: str = self._client.meta.region_name
         self.transport = self._open_transport()
@@ -132,7 +134,9 @@ class Client:
         if region:
             # Left alone, botocore presigns for its own region, and in the retired version 2.
             with self._lock:
-                client = self._create(region, signature_version="s3v4")
+                if region not in self._presigners:
+                    self._presigners[region] = self._create(region, signature_version="s3v4")
+                client = self._presigners[region]
         bucket, key = split(path)
         with _translating(path):
             params = {**params, "Bucket": bucket, "Key": key}
@@ -212,12 +216,11 @@ class Client:
 
     def _name_endpoint(self) -> str:
         meta = self._client.meta
-        host = _wire.host_of(meta.endpoint_url)
-        if _AWS_HOST.fullmatch(host):
+        if self.is_aws:
             return f"s3:{meta.partition}"
         self._client_kwargs["endpoint_url"] = meta.endpoint_url  # The environment may change.
         parts = urlsplit(meta.endpoint_url)
-        return f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
+        return f"{parts.scheme}://{_wire.host_of(meta.endpoint_url)}{parts.path.rstrip('/')}"
 
     def _open_transport(self) -> Transport:
         verify = self._client_kwargs.get("verify")

@@ -50,6 +50,7 @@ class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._patterns: dict[str, _Pattern | None] = {}
+        self._located: set[str] = set()  # Buckets whose region botocore has had reason to learn.
 
     def stat(self, path: str, revision: str | None) -> FileStat:
         def head(checksum: bool) -> Response:
@@ -77,8 +78,10 @@ class Reader:
 
     def region(self, path: str) -> str | None:
         """The bucket's region, if requests to it are signed in the ordinary way."""
-        self._learn_region(path)
-        pattern = self._pattern(split(path)[0])
+        bucket = split(path)[0]
+        if bucket not in self._located:
+            self._learn_region(path)
+        pattern = self._pattern(bucket)
         return pattern.region if pattern else None
 
     def _get(self, request: ReadRequest, sink: Sink, trust_416: bool) -> Response | None:
@@ -133,7 +136,9 @@ class Reader:
         except OSError as error:
             if isinstance(error, TransientError):
                 raise
-        self._patterns.pop(split(path)[0], None)
+        bucket = split(path)[0]
+        self._patterns.pop(bucket, None)
+        self._located.add(bucket)
 
     def _pattern(self, bucket: str) -> _Pattern | None:
         """None where only botocore can sign: directory buckets, multi-region access points."""

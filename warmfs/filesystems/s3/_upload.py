@@ -258,6 +258,10 @@ class S3Upload:
 
     def _publish(self, send: Callable[[], object]) -> None:
         """Repeat the request that commits until its outcome is known."""
+        # MinIO takes a missing object to match any ETag, and would bring a deleted file back.
+        unsure = self._expect not in (None, ABSENT) and not self._client.is_aws
+        if unsure and head(self._client, self._path, self._params) is None:
+            raise changed(self._path)
         in_doubt = conflicted = False
 
         def attempt() -> None:
