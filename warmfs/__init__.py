@@ -1,15 +1,21 @@
 """Cloud storage that reads like RAM."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from warmfs import cache, errors, plugins
-from warmfs._settings import Settings
-from warmfs._stats import Stats
+from warmfs import errors, plugins
 from warmfs.errors import FileChangedError
-from warmfs.front._hints import Prefetch, iter_files, prefetch
-from warmfs.front._runtime import clear_cache, configure, shared_usage, stats
-from warmfs.front._schemes import filesystem, open, register, unregister
+from warmfs.front._registration import register, unregister
+
+if TYPE_CHECKING:
+    from warmfs import cache
+    from warmfs._settings import Settings
+    from warmfs._stats import Stats
+    from warmfs.front._hints import Prefetch, iter_files, prefetch
+    from warmfs.front._otel import export_metrics
+    from warmfs.front._runtime import clear_cache, configure, shared_usage, stats
+    from warmfs.front._schemes import filesystem, open
+    from warmfs.front._wrap import wrap
 
 __all__ = [
     "FileChangedError",
@@ -20,6 +26,7 @@ __all__ = [
     "clear_cache",
     "configure",
     "errors",
+    "export_metrics",
     "filesystem",
     "iter_files",
     "open",
@@ -29,14 +36,35 @@ __all__ = [
     "shared_usage",
     "stats",
     "unregister",
+    "wrap",
 ]
+
+# Imported at first use, so that a program that only might read from a store starts no later.
+_PACKAGES = ("cache", "checkpoint", "gfile", "testing")
+_MODULES = {
+    "_settings": ("Settings",),
+    "_stats": ("Stats",),
+    "front._hints": ("Prefetch", "iter_files", "prefetch"),
+    "front._otel": ("export_metrics",),
+    "front._runtime": ("clear_cache", "configure", "shared_usage", "stats"),
+    "front._schemes": ("filesystem", "open"),
+    "front._wrap": ("wrap",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "gfile", "testing"):
+    if name in _PACKAGES:
         return importlib.import_module(f"warmfs.{name}")
     if name == "__version__":
         from importlib.metadata import version
 
         return version("warmfs")
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"warmfs.{module}"), name)
+            return value
     raise AttributeError(f"module 'warmfs' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,10 +6,14 @@ There is no event loop of our own, so there is none to hang after a fork.
 
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from warmfs._pool import Pool
+from warmfs.errors import ChecksumError
 from warmfs.front._filesystem import SyncFileSystem
+from warmfs.front._ranges import resolve
+from warmfs.front._runtime import runtime
+from warmfs.front._version import Version
 
 _pool = Pool("warmfs-async", 128)
 
@@ -29,10 +33,37 @@ def _twin(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
     return coroutine
 
 
+class AsyncFile:
+    """What `open_async` returns. One task at a time may use it."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("closed", "mode", "path", "seek", "size", "tell"):
+            raise AttributeError(f"an asynchronous file has no attribute {name!r}")
+        return getattr(self._file, name)
+
+    async def read(self, length: int = -1) -> Any:
+        return await _run(partial(self._file.read, length))
+
+    async def write(self, data: Any) -> Any:
+        return await _run(partial(self._file.write, data))
+
+    async def close(self) -> None:
+        await _run(self._file.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await _run(partial(self._file.__exit__, *exception))
+
+
 class AsyncFace(SyncFileSystem):
     async_impl = True
 
-    _cat, _cat_file, _cat_ranges = _twin("cat"), _twin("cat_file"), _twin("cat_ranges")
+    _cat, _cat_ranges = _twin("cat"), _twin("cat_ranges")
     _info, _exists, _size, _sizes = _twin("info"), _twin("exists"), _twin("size"), _twin("sizes")
     _isfile, _isdir, _du = _twin("isfile"), _twin("isdir"), _twin("du")
     _find, _glob, _expand_path = _twin("find"), _twin("glob"), _twin("expand_path")
@@ -49,3 +80,48 @@ class AsyncFace(SyncFileSystem):
         steps = self.walk(*args, **kwargs)
         while step := await _run(partial(next, steps, None)):
             yield step
+
+    async def _cat_file(
+        self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
+    ) -> Any:
+        """Await `cat_file`."""
+        data = None if kwargs else self._in_memory(path, start, end)
+        if data is None:
+            return await _run(partial(self.cat_file, path, start, end, **kwargs))
+        return data
+
+    async def open_async(self, path: Any, mode: str = "rb", **kwargs: Any) -> AsyncFile:
+        if "b" not in mode:
+            raise ValueError(f"an asynchronous file is binary, so the mode cannot be {mode!r}")
+        return AsyncFile(await _run(partial(self.open, path, mode, **kwargs)))
+
+    @property
+    def loop(self) -> Any:
+        """fsspec's own loop, for code that calls `fsspec.asyn.sync(fs.loop, ...)`."""
+        from fsspec.asyn import get_loop
+
+        return get_loop()
+
+    def _in_memory(self, path: Any, start: int | None, end: int | None) -> bytes | None:
+        """The slice, if a fresh stat and one resident block hold it. Never waits for I/O.
+
+        Going to another thread and back takes several times as long as this does.
+        """
+        store = self._store
+        name, revision = self._locate(path)
+        known = runtime.caches.stats.lookup(store.key(name, revision or ""), store.max_age)
+        if known is None or known.stat.is_dir or store.local:
+            return None
+        version = Version(store, known.stat, revision)
+        start, end = resolve((start, end), version.size)
+        data = store.blocks.peek(version, start, end - start) if start < end else None
+        if data is None:
+            return None
+        # The block may have come in for a partial read, which no checksum covers.
+        if len(data) == version.size and version.stat.checksum:
+            try:
+                version.verifier_for(version.stat.checksum).feed(0, data)
+            except ChecksumError:
+                return None
+        store.counters.stat_hits += 1
+        return data

@@ -1,14 +1,12 @@
-"""A filesystem class for each scheme, and its names in fsspec."""
+"""A filesystem class for each scheme, and the way from a URL to one."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import fsspec
-from fsspec.registry import _registry, known_implementations
-
 from warmfs.front._async import AsyncFace
+from warmfs.front._blockcache import BlockcacheFile, is_blockcache
 from warmfs.plugins._registry import registry
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
@@ -19,6 +17,12 @@ class WarmFileSystem(AsyncFace):
 
     It holds no cache of its own, so making or unpickling one is cheap.
     """
+
+    def _open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
+        file = super()._open(path, mode, *args, **kwargs)
+        if "r" in mode and is_blockcache(kwargs):
+            return BlockcacheFile(file, kwargs.get("block_size"))
+        return file
 
     def _local(self) -> "WarmFileSystem":
         # The kernel has these bytes already, and a copy reads them once.
@@ -68,8 +72,6 @@ _classes: dict[str, type[WarmFileSystem]] = {
     "s3a": WarmS3FileSystem,
     "file": WarmLocalFileSystem,
 }
-_TAKEOVER = {"gs": GCSTakeover, "gcs": GCSTakeover, "s3": S3Takeover, "s3a": S3Takeover}
-_displaced: dict[str, Any] = {}
 
 
 def class_for(scheme: str) -> type[WarmFileSystem]:
@@ -115,38 +117,11 @@ def open(url: str | os.PathLike[str], mode: str = "rb", **options: Any) -> Any:
     return resolve(url, options)[0].open(os.fspath(url), mode, **for_file)
 
 
-def register() -> None:
-    """Make fsspec use warmfs for gs://, gcs://, s3:// and s3a:// in this process and its forks."""
-    for name, cls in _TAKEOVER.items():
-        _displaced.setdefault(name, _registry.get(name))
-        fsspec.register_implementation(name, cls, clobber=True)
-
-
-def unregister() -> None:
-    """Undo `register`."""
-    while _displaced:
-        name, previous = _displaced.popitem()
-        if _registry.get(name) is _TAKEOVER[name]:
-            del _registry[name]
-            if previous:
-                _registry[name] = previous
-
-
-def _announce(scheme: str, served: bool) -> None:
-    name = f"warm{scheme}"
-    if cls := _classes.get(scheme):  # Its instances belong to the plugin that went before.
+def _drop_instances(scheme: str, served: bool) -> None:
+    """They belong to the plugin that went before."""
+    if cls := _classes.get(scheme):
         for each in (cls, *cls.__subclasses__()):
             each.clear_instance_cache()
-    ours = known_implementations.get(name, {}).get("class", "warmfs.front:")
-    if not ours.startswith("warmfs.front:"):
-        return  # The plugin's own entry point names a class of its choosing.
-    _registry.pop(name, None)
-    known_implementations.pop(name, None)
-    if served:
-        fsspec.register_implementation(name, f"warmfs.front:{name}")
 
 
-registry.watch(_announce)
-for _scheme in registry.known_schemes():
-    if f"warm{_scheme}" not in known_implementations:
-        _announce(_scheme, True)
+registry.watch(_drop_instances)
