@@ -299,7 +299,7 @@ SCALE = [
     ),
     Row(
         "scale-files",
-        "cache 10,000 files of 1 kB, then 100,000; invalidate 1,000 of them",
+        "cache 10,000 files of 1 kB, then 100,000; overwrite 1,000 of them",
         datasets.tiny_files,
         scale.cache_files,
         # A scan of the cache would take 10 times as long; 2 leaves room for a larger heap.

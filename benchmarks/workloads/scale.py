@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.child import Clock
 from benchmarks.datasets import RECORD, scaled
 from benchmarks.model import Job
-from benchmarks.source import Claim, claim
+from benchmarks.source import Claim, claim, cut
 from benchmarks.workloads.files import read_files
 
 
@@ -23,10 +23,11 @@ def list_folder(client: Any, job: Job, clock: Clock) -> list[Claim]:
 def cache_files(client: Any, job: Job, clock: Clock) -> list[Claim]:
     with clock("fill"):
         claims = read_files(client, job.data, threads=64)
-    paths = [client.path(name) for name in itertools.islice(job.data.spans, 1000)]
-    with clock("invalidate"):
-        for path in paths:
-            client.fs.invalidate_cache(path)
+    # Writing a file is what drops its blocks. The same bytes leave the data set as it was.
+    chosen = itertools.islice(job.data.spans.items(), 1000)
+    contents = {client.path(name): bytes(cut(*span)) for name, span in chosen}
+    with clock("invalidate"), ThreadPoolExecutor(64) as pool:
+        list(pool.map(client.fs.pipe_file, contents, contents.values()))
     return claims
 
 
