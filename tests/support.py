@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 import warmfs
-from warmfs.front import WarmFileSystem, _store
+from warmfs.front import WarmFileSystem
+from warmfs.front._endpoint import endpoints
 from warmfs.front._runtime import runtime
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -25,7 +26,7 @@ def reset_warmfs():
     """As in a new process. A later server may get the port, and so the endpoint, of an earlier."""
     warmfs.unregister()
     runtime.reset()
-    _store._endpoints.clear()
+    endpoints.clear()
     classes = [WarmFileSystem]
     while classes:
         cls = classes.pop()

@@ -12,12 +12,14 @@ Bytes = bytes | bytearray | memoryview
 
 # Read-only views must be copied for google-crc32c; pieces this small stay in the CPU's cache.
 _COPY_STEP = 128 * 1024
+# Up to here a copy is quicker than making a ctypes array.
+_SMALL = 32 * 1024
 
 
 def crc32c(data: Bytes, crc: int = 0) -> int:
     """Extend `crc` with `data`, a contiguous buffer of single bytes."""
-    if isinstance(data, bytes):
-        return int(google_crc32c.extend(crc, data))
+    if isinstance(data, bytes) or len(data) <= _SMALL:
+        return int(google_crc32c.extend(crc, bytes(data)))
     if isinstance(data, memoryview) and data.readonly:
         for start in range(0, len(data), _COPY_STEP):
             crc = google_crc32c.extend(crc, bytes(data[start : start + _COPY_STEP]))

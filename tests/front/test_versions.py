@@ -9,7 +9,7 @@ import traceback
 import pytest
 
 import warmfs
-from tests.support import MIB, content
+from tests.support import MIB, content, run_script
 from warmfs.errors import FileChangedError
 from warmfs.front._runtime import runtime
 from warmfs.testing import Fault
@@ -78,6 +78,22 @@ def test_others_writes_show_within_the_stat_age(server, fs, clock):
     assert warmfs.stats().cached_bytes == 5  # The old version's blocks are gone.
 
 
+def test_writing_beside_a_file_makes_the_next_open_ask_again(server, fs):
+    for name in ("save/rank1", "other/a"):
+        server.put("bucket", name, b"old")
+        fs.cat_file(f"bucket/{name}")
+        server.put("bucket", name, b"new")
+    fs.pipe_file("bucket/save/rank0", b"new")
+    assert (fs.cat_file("bucket/save/rank1"), fs.cat_file("bucket/other/a")) == (b"new", b"old")
+
+
+def test_an_empty_file_has_one_version_however_it_was_met(server, fs):
+    generation = server.put("bucket", "a", b"")
+    file, key = fs.open("bucket/a"), fs.ukey("bucket/a")
+    assert file.version == fs.version("bucket/a") == str(generation)
+    assert fs.ukey("bucket/a") == key
+
+
 def test_revalidating_keeps_the_blocks(server, fs, clock):
     server.put("bucket", "a", data := content(3 * MIB))
     fs.cat_file("bucket/a")
@@ -120,6 +136,23 @@ def test_a_local_rewrite_of_the_same_size_is_never_missed(tmp_path):
     for turn in range(50):
         path.write_bytes(data := b"%04d" % turn)
         assert warmfs.open(path).read() == data
+
+
+def test_an_unreadable_local_file_fails_at_open_even_if_cached(tmp_path):
+    (tmp_path / "a").write_bytes(b"data")
+    source = """
+        import os, sys, warmfs
+        os.chdir(sys.argv[1])
+        fs = warmfs.filesystem("file")
+        assert fs.cat_file("/proc/self/cwd/a") == b"data"
+        os.chmod(".", 0o755), os.chmod("a", 0)
+        os.geteuid() or os.seteuid(65534)
+        try:
+            fs.open("/proc/self/cwd/a")
+        except PermissionError:
+            print("refused")
+    """
+    assert run_script(source, tmp_path) == "refused\n"
 
 
 def test_a_local_handle_notices_a_rewrite(tmp_path):

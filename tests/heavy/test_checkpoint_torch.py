@@ -270,17 +270,17 @@ dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
-    ("folders", "settings"),
-    [(["1", "2"], {}), (["1", "1"], {"WARMFS_STAT_MAX_AGE": "0"})],
+    "folders",
+    [["1", "2"], ["1", "1"]],
     ids=["new names", "replaced at once"],
 )
-def test_distributed_checkpoint_by_url_with_two_ranks(server, tmp_path, folders, settings):
+def test_distributed_checkpoint_by_url_with_two_ranks(server, tmp_path, folders):
     arguments = [tmp_path / "rendezvous", server.url, *(f"warmgs://bucket/{f}" for f in folders)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", RANK, str(rank), *arguments],
-            env=environment | settings,
+            env=environment,
             cwd=FIXTURES.parents[2],
         )
         for rank in range(2)

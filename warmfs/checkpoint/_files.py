@@ -119,10 +119,7 @@ class Files:
         def is_current(url: str) -> bool:
             file, path = self.open(url), self._path(url)
             try:
-                # Reading an empty file may not reveal its version, and it has nothing to mix.
-                return self._fs.version(path) == file.version or 0 == file.size == self._fs.size(
-                    path
-                )
+                return self._fs.version(path) == file.version
             except (FileNotFoundError, NotADirectoryError):
                 return False
 
@@ -154,11 +151,7 @@ class Files:
     def _drop_cached_bytes(self) -> None:
         """Bytes that were damaged on the way must not spoil the next attempt too."""
         for url in self.opened():
-            version = self.open(url)._version
-            blocks = version.store.blocks
-            blocks.remove_file(version.file)
-            if blocks.shared:
-                blocks.shared.discard(version)
+            self.open(url)._version.discard()
 
     def _path(self, url: str) -> str:
         return url.partition("://")[2] if self._scheme else url

@@ -3,6 +3,7 @@
 import io
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmfs.cache._fetch import Stream
@@ -71,7 +72,13 @@ class ReadFile(io.BufferedIOBase):
     def version(self) -> str:
         """Give this to `open` as `if_version`, to replace exactly what was read."""
         self._seen = True
-        return self._version.stat.version
+        version = self._version
+        if not version.size and version.stat.partial:  # Its reply may not have named one.
+            with suppress(FileNotFoundError):
+                current = version.store.stat(self.path, version.revision)
+                if not current.size:
+                    return current.version
+        return version.stat.version
 
     @property
     def details(self) -> dict[str, Any]:

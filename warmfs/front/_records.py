@@ -11,13 +11,14 @@ _DATETIME = "\0datetime"
 
 class Known(NamedTuple):
     stat: FileStat
+    asked: float
+    """When the store was asked, by the wall clock, which all processes share."""
     opened: bool = False
     """Learned in order to read the file, and not from a listing or a look at its metadata."""
 
 
-def encode(known: Known, asked: float) -> bytes:
-    """`asked` is the wall-clock time at which the store was asked."""
-    stat = known.stat
+def encode(known: Known) -> bytes:
+    stat, asked = known.stat, known.asked
     fields = [stat.size, stat.version, stat.mtime_ns, stat.checksum]
     try:
         record = [asked, known.opened, *fields, dict(stat.details), stat.partial]
@@ -26,7 +27,7 @@ def encode(known: Known, asked: float) -> bytes:
         return json.dumps([asked, known.opened, *fields, {}, True]).encode()
 
 
-def decode(path: str, record: bytes) -> tuple[Known, float]:
+def decode(path: str, record: bytes) -> Known:
     asked, opened, size, version, mtime_ns, checksum, details, partial = json.loads(
         record, object_hook=_untag
     )
@@ -34,7 +35,7 @@ def decode(path: str, record: bytes) -> tuple[Known, float]:
     stat = FileStat(
         path, size, version, mtime_ns, checksum=checksum, details=details, partial=partial
     )
-    return Known(stat, opened), asked
+    return Known(stat, asked, opened)
 
 
 def _tag(value: object) -> dict[str, str]:

@@ -5,44 +5,23 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from errno import EISDIR
 from functools import partial
 from typing import Any, TypeVar
 
-from warmfs._settings import MIB
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._source import Receiver, Urgency
 from warmfs.cache._stat import Ticket
 from warmfs.errors import TransientError, UnsupportedError, os_error
 from warmfs.front import _records
-from warmfs.front._download import Download
-from warmfs.front._link import Link
+from warmfs.front._endpoint import endpoint_for
+from warmfs.front._first_read import MAX_FIRST_READ, probe, read_first
 from warmfs.front._records import Known
 from warmfs.front._runtime import runtime
 from warmfs.front._version import Version
-from warmfs.plugins import Backend, Capability, FileStat, ReadRequest, Retry
+from warmfs.plugins import Backend, Capability, FileStat, Retry
 
 T = TypeVar("T")
-
-# The most that a first request asks for. The rest goes in parallel once the size is known.
-_MAX_FIRST_REQUEST = 2 * MIB
-_CHANGE_SLOTS = 1024
-
-
-class _Endpoint:
-    """What all credentials for one store have in common."""
-
-    def __init__(self) -> None:
-        self.link = Link()
-        self.identities: set[str] = set()
-        self.caches_metadata = False
-        self.changed = [0.0] * _CHANGE_SLOTS
-        """When this process last knew a path to have changed, by the path's hash."""
-
-
-_endpoints: dict[str, _Endpoint] = {}
 
 
 def _digest(text: str) -> str:
@@ -90,9 +69,7 @@ class Store:
         self.endpoint = _digest(f"{name}\0{kind.__module__}.{kind.__name__}\0{backend.endpoint()}")
         identity = backend.identity()
         self.identity = _digest(_spell(options) if identity is None else identity)
-        if self.endpoint not in _endpoints:
-            _endpoints.setdefault(self.endpoint, _Endpoint())
-        self._common = _endpoints[self.endpoint]
+        self._common = endpoint_for(self.endpoint)
         self._common.identities.add(self.identity)
         self._common.caches_metadata |= self.max_age != 0 or self.listing_max_age != 0
         self.link = self._common.link
@@ -126,13 +103,13 @@ class Store:
     def stat(self, path: str, revision: str | None = None, complete: bool = False) -> FileStat:
         """The backend's `stat`, no older than the staleness bound."""
 
-        def accept(known: Known) -> bool:
-            return not (complete and known.stat.partial)
+        def suffices(known: Known) -> bool:
+            # A read of an empty file may be answered without its version.
+            return not (known.stat.partial and (complete or (known.opened and not known.stat.size)))
 
-        def ask(earlier: Known | None) -> Known:
-            return Known(self.call(self.backend.stat, path, revision))
-
-        return self._lookup(path, revision, accept, ask).stat
+        return self._lookup(
+            path, revision, suffices, lambda _: self.call(self.backend.stat, path, revision)
+        )
 
     def pin(
         self,
@@ -147,7 +124,7 @@ class Store:
         unless `start` is negative.
         """
         if self.local:
-            stat = self.call(self.backend.stat, path, revision)
+            stat = self.call(probe, self.backend, path, revision)
             self._note_current(stat, revision)
         else:
             stat = self._lookup(
@@ -155,7 +132,8 @@ class Store:
                 revision,
                 partial(self._can_open, stop - start),
                 partial(self._ask_to_open, path, revision, start, stop),
-            ).stat
+                opening=True,
+            )
         if stat.is_dir:
             raise os_error(EISDIR, path)
         return Version(self, stat, revision)
@@ -167,15 +145,15 @@ class Store:
 
     def remember(self, stats: list[FileStat], ticket: Ticket) -> None:
         """Feed the stat cache from a listing."""
-        cache = runtime.caches.stats
+        cache, now = runtime.caches.stats, time.time()
         for stat in stats if self.max_age != 0 else ():
             if not stat.is_dir:
-                cache.insert(self.key(stat.path), Known(stat), ticket, self.max_age)
+                cache.insert(self.key(stat.path), Known(stat, now), ticket, self.max_age)
 
     def forget(self, path: str, revision: str | None = None) -> None:
         """Drop what is known of a path and the directories above it, for every identity."""
         caches = runtime.caches
-        self._common.changed[hash(path) % _CHANGE_SLOTS] = time.time()
+        self._common.forgotten.mark(path)
         for identity in list(self._common.identities):
             for kind in {"", revision or ""}:
                 if caches.blocks.shared and not self.local:
@@ -191,7 +169,7 @@ class Store:
                 above = above.rpartition("/")[0]
 
     def forget_all(self) -> None:
-        self._common.changed[:] = [time.time()] * _CHANGE_SLOTS
+        self._common.forgotten.mark_all()
         runtime.caches.stats.clear()
         runtime.caches.listings.clear()
 
@@ -202,6 +180,7 @@ class Store:
             yield
         finally:
             for path in paths:
+                self._common.written_in.mark(path.rpartition("/")[0])
                 self.forget(path, revision)
                 runtime.caches.blocks.remove_file(self.file_key(path))
             if self.local and self._common.caches_metadata:
@@ -211,41 +190,56 @@ class Store:
         self,
         path: str,
         revision: str | None,
-        accept: Callable[[Known], bool],
-        ask: Callable[[Known | None], Known],
-    ) -> Known:
+        suffices: Callable[[Known], bool],
+        ask: Callable[[Known | None], FileStat],
+        opening: bool = False,
+    ) -> FileStat:
+        """Try this process's cache, then the shared tier, then `ask`, with what the tier had."""
+
+        def accept(known: Known) -> bool:
+            return suffices(known) and self._is_current(known)
+
         caches, key = runtime.caches, self.key(path, revision or "")
         known: Known | None = caches.stats.lookup(key, self.max_age)
         if known and accept(known):
             self.counters.stat_hits += 1
-            return known
+            return known.stat
         shared = None if self.local else self.blocks.shared
         max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
+        forgotten = self._common.forgotten
 
         def learn() -> tuple[Known, float]:
             """The answer and its age."""
-            earlier, age = None, math.inf
             with shared.exclusive(key) if shared and max_age else nullcontext():
-                if shared and (record := shared.get_record(key)):
-                    earlier, asked = _records.decode(path, record)
-                    if self._unchanged_since(path, asked):
-                        age = time.time() - asked
-                if earlier and 0 <= age < max_age and accept(earlier):
+                record = shared.get_record(key) if shared else None
+                earlier = _records.decode(path, record) if record else None
+                now = time.time()
+                if (
+                    earlier
+                    and 0 <= now - earlier.asked < max_age
+                    and forgotten.is_before(path, earlier.asked)
+                    and accept(earlier)
+                ):
                     self.counters.stat_hits += 1
-                    return earlier, age
+                    return earlier, now - earlier.asked
                 self.counters.stat_misses += 1
-                asked = time.time()
-                known = ask(earlier)
-                if shared and not known.stat.is_dir and self._unchanged_since(path, asked):
-                    shared.set_record(key, _records.encode(known, asked))
+                known = Known(ask(earlier), now, opening)
+                if shared and not known.stat.is_dir and forgotten.is_before(path, now):
+                    shared.set_record(key, _records.encode(known))
             self._note_current(known.stat, revision)
             return known, 0.0
 
         learned: Known = caches.stats.lookup_or_fetch(key, learn, max_age, accept)
-        return learned
+        return learned.stat
 
-    def _unchanged_since(self, path: str, moment: float) -> bool:
-        return self._common.changed[hash(path) % _CHANGE_SLOTS] < moment
+    def _is_current(self, known: Known) -> bool:
+        """False once this process has written beside the file.
+
+        Ranks that save a checkpoint together, wait for each other and load it would otherwise each
+        pair their own new file with the others' old ones. An explicit `cache_timeout` stands.
+        """
+        directory = known.stat.path.rpartition("/")[0]
+        return self.max_age is not None or self._common.written_in.is_before(directory, known.asked)
 
     def _note_current(self, stat: FileStat, revision: str | None) -> None:
         """Free the blocks of versions that have been replaced."""
@@ -259,7 +253,7 @@ class Store:
         blocks = self.blocks
         if known.opened or not blocks.enabled:
             return True
-        small = known.stat.size <= max(min(first_read, _MAX_FIRST_REQUEST), blocks.block_size)
+        small = known.stat.size <= max(min(first_read, MAX_FIRST_READ), blocks.block_size)
         return not small or blocks.has(Version(self, known.stat))
 
     def _ask_to_open(
@@ -269,7 +263,7 @@ class Store:
         start: int,
         stop: int,
         earlier: Known | None,
-    ) -> Known:
+    ) -> FileStat:
         blocks = self.blocks
         keys = blocks.table.keys_of(self.file_key(path))
         if (
@@ -279,39 +273,9 @@ class Store:
             or (earlier and blocks.has(Version(self, earlier.stat), start))
         ):
             # What is cached is probably still good, and must not be downloaded again.
-            return Known(self.call(self.backend.stat, path, revision), opened=True)
-        size = blocks.block_size
-        stop = min(stop, start + _MAX_FIRST_REQUEST)
-        request = ReadRequest(path, start - start % size, -(-stop // size) * size, None, revision)
-        answer: Future[FileStat] = Future()
-        job = partial(self._read_first, blocks, request, answer)
-        self.link.start(job, Urgency.NEEDED)
+            return self.call(self.backend.stat, path, revision)
         with self._waiting():
-            return Known(answer.result(), opened=True)
-
-    def _read_first(
-        self, blocks: BlockCache, request: ReadRequest, answer: "Future[FileStat]"
-    ) -> None:
-        """Download a range of whichever version is current into the cache, and say which it is."""
-        stats: list[FileStat] = []
-
-        def adopt(stat: FileStat) -> Receiver:
-            version, stop = Version(self, stat, request.revision), min(request.stop, stat.size)
-            receiver = scope.enter_context(blocks.adopt(version, request.start, stop))
-            stats.append(stat)
-            # Other processes are held back until the answer, and should then find the blocks.
-            if not blocks.shared:
-                answer.set_result(stat)
-            return receiver
-
-        try:
-            with ExitStack() as scope:
-                Download(self.backend, self.link, self.counters, request, on_stat=adopt).run()
-        except BaseException as error:
-            if not stats:
-                answer.set_exception(error)
-        if not answer.done():
-            answer.set_result(stats[0])
+            return read_first(self, path, revision, start, stop)
 
     def _on_retry(self, error: TransientError) -> None:
         self.counters.retries += 1

@@ -61,15 +61,19 @@ class Version(Source):
     def verifier_for(self, checksum: Checksum) -> Verifier:
         return Verifier(CRCS[checksum.algorithm], self.size, partial(self.check, checksum))
 
-    def check(self, expected: Checksum, value: int) -> None:
-        if value == expected.value:
-            return
-        self.counters.checksum_failures += 1
+    def discard(self) -> None:
+        """Drop all that is cached of this version, which may be damaged."""
         blocks = self.store.blocks
         if blocks.shared:
             blocks.shared.discard(self)
         blocks.remove_file(self.file, unless=lambda key: key != self.key)
         self.store.forget(self.stat.path, self.revision)
+
+    def check(self, expected: Checksum, value: int) -> None:
+        if value == expected.value:
+            return
+        self.counters.checksum_failures += 1
+        self.discard()
         raise ChecksumError(
             f"{self.stat.path!r} arrived damaged: its {expected.algorithm} is {value:08x}, and the "
             f"store says {expected.value:08x}"
