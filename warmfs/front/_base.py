@@ -11,6 +11,7 @@ from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs.errors import not_found
 from warmfs.front._namespace import Namespace, has_magic
 from warmfs.front._store import Store
+from warmfs.front._transaction import Transaction
 from warmfs.plugins import Backend, Capability, FileStat, Retry
 from warmfs.plugins._registry import registry
 
@@ -44,6 +45,7 @@ def _optional_seconds(name: str, value: object) -> float | None:
 class BaseFileSystem(AbstractFileSystem):
     scheme: ClassVar[str]
     """The plugin's scheme that this class serves."""
+    transaction_type = Transaction
 
     def __init__(
         self,
@@ -70,6 +72,8 @@ class BaseFileSystem(AbstractFileSystem):
         if isinstance(cache_timeout, int | float) and cache_timeout < 0:
             cache_timeout = 0  # As gcsfs spells "do not cache".
         listing_age = _optional_seconds("listings_expiry_time", listings_expiry_time)
+        if not parse("use_listings_cache", parse_switch, use_listings_cache):
+            listing_age = 0
         deadline = _optional_seconds("timeout", timeout)
         if deadline == 0:
             raise ValueError("timeout=0: expected a time above zero")
@@ -82,7 +86,7 @@ class BaseFileSystem(AbstractFileSystem):
             options,
             cache=parse("cache", parse_switch, cache),
             max_age=_optional_seconds("cache_timeout", cache_timeout),
-            listing_max_age=listing_age if use_listings_cache else 0,
+            listing_max_age=listing_age,
             deadline=deadline or Retry().deadline,
         )
         self._names = Namespace(self._store)
@@ -170,16 +174,7 @@ class BaseFileSystem(AbstractFileSystem):
         if revision is None and self._is_pattern(path):
             entries = names.glob(path, maxdepth, slash, fresh)
             if recursive and maxdepth != 1:
-                depth = maxdepth and maxdepth - 1
-                found = {(stat.path, stat.is_dir): stat for stat in entries}
-                top = None
-                for stat in entries:
-                    nested = top is not None and depth is None and stat.path.startswith(top)
-                    if stat.is_dir and not stat.is_link and not nested:
-                        top = stat.path + "/"
-                        for each in names.descend(stat.path, depth, fresh=fresh, **walk):
-                            found[each.path, each.is_dir] = each
-                entries = [found[key] for key in sorted(found)]
+                entries = names.with_contents(entries, maxdepth and maxdepth - 1, fresh, **walk)
             expansion = Expansion(entries, globbed=True)
         elif recursive and revision is None:
             entries = names.find(path, maxdepth, slash=slash, fresh=fresh, **walk)

@@ -32,6 +32,19 @@ def _answer(found: Sequence[FileStat], detail: bool) -> Any:
     return {path: describe(named[path]) for path in sorted(named)} if detail else sorted(named)
 
 
+def _has_name(directory: FileStat) -> bool:
+    """False for an object store's root, and for the directory between the slashes of "a//b"."""
+    return directory.path == "/" or directory.path[-1:] not in ("", "/")
+
+
+def _refuse_versions(options: Info) -> None:
+    if options.get("versions"):
+        raise UnsupportedError(
+            "listing kept versions is unsupported: get them from the store's own client, and "
+            "read one with generation= or version_id="
+        )
+
+
 class Browsing(BaseFileSystem):
     """Unlike fsspec's own, none of these turns an error into "not there"."""
 
@@ -92,10 +105,12 @@ class Browsing(BaseFileSystem):
         refresh: bool = False,
         **kwargs: Any,
     ) -> list[Any]:
-        if kwargs.get("versions"):
-            raise UnsupportedError("listing a file's kept versions is unsupported")
+        _refuse_versions(kwargs)
         self._refresh(path, refresh)
-        found = self._names.ls(self._strip_protocol(path), prefix)
+        name, revision = self._locate(path)
+        if revision:
+            return [self.info(path) if detail else self._strip_protocol(path)]
+        found = self._names.ls(name, prefix, slash=has_slash(path))
         return [describe(stat) for stat in found] if detail else _answer(found, detail)
 
     def find(
@@ -109,11 +124,10 @@ class Browsing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         check_depth(maxdepth)
-        if kwargs.get("versions"):
-            raise UnsupportedError("listing a file's kept versions is unsupported")
+        _refuse_versions(kwargs)
         top = self._strip_protocol(path)
         found = self._names.find(top, maxdepth, prefix, has_slash(path), refresh)
-        return _answer([s for s in found if not s.is_dir or (withdirs and s.path)], detail)
+        return _answer([s for s in found if not s.is_dir or (withdirs and _has_name(s))], detail)
 
     def glob(
         self,
@@ -125,6 +139,7 @@ class Browsing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         check_depth(maxdepth)
+        _refuse_versions(kwargs)
         pattern, revision = self._locate(path)
         if revision is None and has_magic(pattern):
             found = self._names.glob(pattern, maxdepth, has_slash(path), refresh)
@@ -222,18 +237,6 @@ class Browsing(BaseFileSystem):
         """The file's user metadata."""
         self._store.require(Capability.METADATA, "metadata")
         return dict(self.info(path, refresh, **kwargs).get("metadata") or {})
-
-    def getxattr(self, path: Any, attr: str, **kwargs: Any) -> str:
-        return self.metadata(path, **kwargs)[attr]
-
-    def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
-        store = self._store
-        store.require(Capability.SIGN, "signing URLs")
-        return store.call(store.backend.sign, self._strip_protocol(path), expiration, kwargs)
-
-    def url(self, path: Any, expires: int = 3600, **kwargs: Any) -> str:
-        """A signed URL, as s3fs gives."""
-        return self.sign(path, expires, **kwargs)
 
     def _describe_version(self, version: Version) -> Info:
         stat = version.stat

@@ -44,27 +44,23 @@ def make_directory(store: Store, path: str, options: Mapping[str, Any]) -> None:
     change_once(store, create, FileExistsError, path)
 
 
-def make_directories(names: Namespace, path: str, exist_ok: bool) -> None:
+def make_directories(names: Namespace, path: str, exist_ok: bool, as_parent: bool = False) -> None:
     """Create a real directory and its missing parents."""
     try:
-        make_directory(names.store, path, {})
-    except FileNotFoundError:
-        parent = path.rpartition("/")[0]
-        if not parent:
-            raise
-        make_directories(names, parent, exist_ok=True)
         try:
             make_directory(names.store, path, {})
-        except FileExistsError:
-            if not exist_ok:
+        except FileNotFoundError:
+            if not (parent := path.rpartition("/")[0]):
                 raise
+            make_directories(names, parent, exist_ok=True, as_parent=True)
+            make_directory(names.store, path, {})
     except OSError as error:
         # A read-only parent may refuse before it says that the directory is there.
         existing = names.find_info(path)
         if existing is None:
             raise
         if not (exist_ok and existing.is_dir):
-            raise os_error(EEXIST, path) from error
+            raise os_error(ENOTDIR if as_parent else EEXIST, path) from error
 
 
 def remove_file(names: Namespace, path: str, revision: str | None = None) -> None:
@@ -111,7 +107,7 @@ def remove_all(
 
     directories = {stat.path: stat for stat in entries if stat.is_dir and not stat.is_link}
     kept = dict(unlisted)
-    blocked = {above: error for path, error in left + unlisted for above in _ancestors(path)}
+    blocked = {above: error for path, error in left + unlisted for above in ancestors(path)}
 
     def remove(path: str) -> None:
         try:
@@ -120,7 +116,7 @@ def remove_all(
             pass
         except OSError as error:
             kept[path] = error
-            blocked.update(dict.fromkeys(_ancestors(path), error))
+            blocked.update(dict.fromkeys(ancestors(path), error))
 
     levels: dict[int, list[str]] = {}
     for path in directories:
@@ -142,7 +138,7 @@ def _is_stored(names: Namespace, directory: FileStat) -> bool:
     return markers and bool(directory.path) and (not directory.partial or "/" not in directory.path)
 
 
-def _ancestors(path: str) -> list[str]:
+def ancestors(path: str) -> list[str]:
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 

@@ -1,164 +1,57 @@
-"""fsspec's ways to open, write, copy and remove."""
+"""fsspec's ways to create directories, and to copy, move and remove."""
 
-import io
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from errno import EEXIST, EISDIR
-from typing import Any, Literal
+from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
-from fsspec.compression import compr
-from fsspec.core import get_compression
-from fsspec.utils import isfilelike
+from fsspec.utils import isfilelike, stringify_path
 
-from warmfs.errors import UnsupportedError, changed, os_error
+from warmfs.errors import os_error
 from warmfs.front import _changes
 from warmfs.front._base import has_slash
 from warmfs.front._namespace import bulk
-from warmfs.front._reading import Reading, check_read_options
+from warmfs.front._peers import PeerMethods
+from warmfs.front._reading import check_read_options
 from warmfs.front._transfer import Transfer, stream
-from warmfs.front._writer import WriteFile, denial_as_error
-from warmfs.plugins import Capability, FileStat, WriteRequest
+from warmfs.plugins import Capability, FileStat
 
-_WRITE_MODES: dict[str, Literal["overwrite", "create", "append"]] = {
-    "w": "overwrite",
-    "x": "create",
-    "a": "append",
-}
-# They size buffers that warmfs manages itself, or steer fsspec's own copy loop.
-_HINTS = ("cache_type", "cache_options", "block_size", "size", "batch_size", "chunksize")
 _IN_FLIGHT = 32
 
 
-class SyncFileSystem(Reading):
-    def open(
-        self,
-        path: Any,
-        mode: str = "rb",
-        block_size: int | None = None,
-        cache_options: Any = None,
-        compression: str | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Open for reading ("r"), or to write ("w"), create ("x") or append ("a") on close.
-
-        `if_version` makes a write depend on the file's version. `block_size` and `cache_type` are
-        accepted and have no effect.
-        """
-        kind = mode.replace("b", "", 1) if "b" in mode else mode.replace("t", "", 1)
-        if kind != "r" and kind not in _WRITE_MODES:
-            problem = UnsupportedError if "+" in mode else ValueError
-            raise problem(f"mode {mode!r} is unsupported: use r, w, x or a, with b or t")
-        text = {name: kwargs.pop(name, None) for name in ("encoding", "errors", "newline")}
-        if "b" not in mode:
-            io.TextIOWrapper(io.BytesIO(), **text)  # Refuse a bad encoding before opening anything.
-        codec = compression and get_compression(self._strip_protocol(path), compression)
-        if kind == "r":
-            file = self._open(path, "rb", **kwargs)
-            file = compr[codec](file, mode="r") if codec else file
-        else:
-            file = self._open(
-                path, kind + "b", compressor=compr[codec] if codec else None, **kwargs
-            )
-        return file if "b" in mode else io.TextIOWrapper(file, **text)
-
-    def _open(
-        self,
-        path: Any,
-        mode: str = "rb",
-        block_size: int | None = None,
-        autocommit: bool | None = None,
-        cache_options: Any = None,
-        compressor: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        if "r" in mode:
-            check_read_options(kwargs)
-            name, revision = self._locate(path, kwargs)
-            expected = kwargs.get("if_version") or kwargs.get("if_generation_match")
-            if expected is not None:
-                self._store.forget(name, revision)
-            reader = self._open_reader(name, revision)
-            if expected is not None and reader.version != str(expected):
-                raise changed(name)
-            return reader
-        if has_slash(path):
-            raise os_error(EISDIR, str(path))
-        request = self._write_request(path, mode, kwargs)
-
-        def size() -> int:
-            stat = self._names.find_file(request.path) if request.mode == "append" else None
-            return stat.size if stat else 0
-
-        deferred = self._intrans and not autocommit
-        file = WriteFile(
-            self._store, request, not deferred and autocommit is not False, compressor, size
-        )
-        if deferred:
-            self.transaction.files.append(file)
-        return file
-
-    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
-        with self.open(path, _open_mode(mode), **kwargs) as file:
-            file.write(value)
-
-    def pipe(self, path: Any, value: Any = None, **kwargs: Any) -> None:
-        items = list(path.items()) if isinstance(path, Mapping) else [(path, value)]
-
-        def write(item: tuple[Any, Any]) -> None:
-            self.pipe_file(*item, **kwargs)
-
-        serial = len(items) == 1 or self._intrans  # A transaction belongs to this thread.
-        for _ in map(write, items) if serial else bulk.map(write, items, _IN_FLIGHT):
-            pass
-
-    def touch(self, path: Any, truncate: bool = True, **kwargs: Any) -> None:
-        """Write an empty file. Without `truncate`, one that exists is left as it is."""
-        with suppress(*([] if truncate else [FileExistsError])):
-            self.pipe_file(path, b"", "overwrite" if truncate else "create", **kwargs)
-
-    def merge(self, path: Any, paths: Sequence[Any], **kwargs: Any) -> None:
-        """Write the files end to end into `path`. The bytes pass through this process."""
-        with self.open(path, "wb", **kwargs) as writer:
-            for source in paths:
-                with self.open(source, "rb") as reader:
-                    stream(reader, writer.write, DEFAULT_CALLBACK, threading.Event())
-
-    def setxattrs(self, path: Any, /, **changes: Any) -> dict[str, str]:
-        """Change user metadata, and return all of it. None removes a key."""
-        store, name = self._store, self._strip_protocol(path)
-        store.require(Capability.METADATA, "metadata")
-        special = ("content_type", "content_encoding", "fixed_key_metadata")
-        options = {key: changes.pop(key) for key in special if key in changes}
-        options |= changes.pop("copy_kwargs", None) or {}
-        with store.changing(name), denial_as_error(name):
-            store.call(store.backend.set_metadata, name, changes, options)
-        return self.metadata(path)
-
-    setxattr = setxattrs
-
+class SyncFileSystem(PeerMethods):
     def mkdir(
         self, path: Any, create_parents: bool = True, marker: bool = False, **kwargs: Any
     ) -> None:
         """On an object store this creates a bucket. Directories there need no creating, but
         `marker` stores an empty "name/" object, which makes one exist while it is empty."""
-        name, store = self._strip_protocol(path), self._store
-        if self._names.real_directories and create_parents:
-            _changes.make_directories(self._names, name, exist_ok=kwargs.get("exist_ok", False))
-        elif self._names.real_directories:
-            _changes.make_directory(store, name, kwargs)
+        name, store, names = self._strip_protocol(path), self._store, self._names
+        store.require(Capability.WRITE, "creating directories")
+        exist_ok = kwargs.pop("exist_ok", False)
+        if names.real_directories:
+            if create_parents and (parent := name.rpartition("/")[0]):
+                _changes.make_directories(names, parent, exist_ok=True, as_parent=True)
         elif not name:
             raise os_error(EEXIST, name)
         elif marker or ("/" not in name and Capability.MARKERS in store.capabilities):
             store.require(Capability.MARKERS, "an empty directory")
+            kwargs.pop("mode", None)
             # pyarrow "creates" the bucket that it writes to, where it may have no right to.
             if create_parents and "/" not in name and self.isdir(name):
                 return
+        else:
+            return
+        try:
             _changes.make_directory(store, name, kwargs)
+        except FileExistsError:
+            if not (exist_ok and names.find_info(name, slash=True)):
+                raise
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
         """On an object store this does nothing, and costs nothing."""
+        self._store.require(Capability.WRITE, "creating directories")
         if self._names.real_directories:
             _changes.make_directories(self._names, self._strip_protocol(path), exist_ok)
 
@@ -174,45 +67,42 @@ class SyncFileSystem(Reading):
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> None:
-        """Remove paths or patterns. If several are asked for and some remain, `DeleteError`
-        says how many; if some were missing, the others go first."""
+        """Remove a path, a pattern or a list of them. `DeleteError` says how many remain.
+
+        A missing path is an error on its own, and is passed over in a longer list.
+        """
         paths = list(path) if isinstance(path, list | tuple | set) else [path]
+        self._store.require(Capability.WRITE, "deleting")
+        for given in paths:
+            if not stringify_path(given) or self._strip_protocol(given) == self._store.backend.root:
+                raise ValueError(f"refusing to remove {given!r}: name what is to go")
+        alone = len(paths) == 1
+        refused: _changes.Failures = []
         unlisted: _changes.Failures = []
-        missing: list[OSError] = []
 
         def expand(given: Any) -> list[FileStat]:
-            name, revision = self._locate(given)
+            name, revision = self._locate(given, kwargs)
             try:
-                if revision or not (recursive or self._is_pattern(name)):
-                    self.rm_file(given)
-                    return []
-                self._store.forget(name)
-                if self._names.real_directories and self._is_link(name):
-                    return [FileStat(name)]
-                found = self._expand(
-                    given, recursive, maxdepth, True, on_error=lambda *each: unlisted.append(each)
-                )
-            except FileNotFoundError as error:
-                missing.append(error)
-                return []
+                if revision is None and (recursive or self._is_pattern(name)):
+                    return self._doomed(given, recursive, maxdepth, unlisted)
+                if not (alone or revision or has_slash(given)):
+                    return [FileStat(name)]  # Batches need no look at each name.
+                self.rm_file(given, **kwargs)
             except OSError as error:
-                if len(paths) == 1 or recursive:
+                if alone:
                     raise
-                refused.append((name, error))
-                return []
-            return [s for s in found.entries if not s.is_dir or (recursive and maxdepth is None)]
+                if not isinstance(error, FileNotFoundError):
+                    (unlisted if recursive else refused).append((name, error))
+            return []
 
-        refused: _changes.Failures = []
-        parts = bulk.map(expand, paths, _IN_FLIGHT) if len(paths) > 1 else map(expand, paths)
+        parts = map(expand, paths) if alone else bulk.map(expand, paths, _IN_FLIGHT)
         entries = [stat for part in parts for stat in part]
         _changes.remove_all(self._names, entries, refused, unlisted)
-        if missing:
-            raise missing[0]
 
     def cp_file(
         self, path1: Any, path2: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
     ) -> None:
-        Transfer(self, self, _target_options(kwargs), callback).copy_path(path1, path2)
+        self._transfer_to(path2, kwargs, callback).copy_path(path1, path2)
 
     def copy(
         self,
@@ -224,11 +114,13 @@ class SyncFileSystem(Reading):
         callback: Callback = DEFAULT_CALLBACK,
         **kwargs: Any,
     ) -> None:
-        """Copy in parallel, inside the store where it can. `path2` may be another store's URL."""
-        transfer = Transfer(self, self._owner_of(path2), _target_options(kwargs), callback)
-        ignore = on_error == "ignore"
-        with suppress(*([FileNotFoundError] if ignore else [])):
-            transfer.copy(transfer.plan(path1, path2, recursive, maxdepth), ignore)
+        """Copy in parallel, inside the store where it can.
+
+        `path2` may be another store's URL, whose storage options are `target_options`.
+        `on_error="ignore"` passes over sources that are missing.
+        """
+        transfer = self._transfer_to(path2, kwargs, callback)
+        transfer.copy(path1, path2, recursive, maxdepth, ignore_missing=on_error == "ignore")
 
     def mv(
         self,
@@ -240,8 +132,7 @@ class SyncFileSystem(Reading):
         **kwargs: Any,
     ) -> None:
         """Rename, or else copy everything and only then remove the sources."""
-        transfer = Transfer(self, self._owner_of(path2), _target_options(kwargs), callback)
-        transfer.move(path1, path2, recursive, maxdepth)
+        self._transfer_to(path2, kwargs, callback).move(path1, path2, recursive, maxdepth)
 
     def mv_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
         self.mv([path1], [path2], **kwargs)
@@ -257,7 +148,7 @@ class SyncFileSystem(Reading):
         outfile = lpath if outfile is None and isfilelike(lpath) else outfile
         if outfile is not None:
             with self.open(rpath, "rb", **kwargs) as reader:
-                stream(reader, outfile.write, callback, threading.Event())
+                stream(reader, outfile.write, callback or DEFAULT_CALLBACK, threading.Event())
         else:
             check_read_options(kwargs)
             Transfer(self, self._local(), {}, callback).copy_path(rpath, lpath, kwargs)
@@ -276,13 +167,12 @@ class SyncFileSystem(Reading):
         if kwargs.get("generation") or kwargs.get("version_id"):
             self.get_file(rpath, lpath, callback, **kwargs)
             return
-        transfer = Transfer(self, self._local(), {}, callback)
-        transfer.copy(transfer.plan(rpath, lpath, recursive, maxdepth))
+        Transfer(self, self._local(), {}, callback).copy(rpath, lpath, recursive, maxdepth)
 
     def put_file(
         self, lpath: Any, rpath: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
     ) -> None:
-        Transfer(self._local(), self, _target_options(kwargs), callback).copy_path(lpath, rpath)
+        Transfer(self._local(), self, kwargs, callback).copy_path(lpath, rpath)
 
     def put(
         self,
@@ -293,29 +183,29 @@ class SyncFileSystem(Reading):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> None:
-        transfer = Transfer(self._local(), self, _target_options(kwargs), callback)
-        transfer.copy(transfer.plan(lpath, rpath, recursive, maxdepth))
+        Transfer(self._local(), self, kwargs, callback).copy(lpath, rpath, recursive, maxdepth)
 
-    def _write_request(self, path: Any, mode: str, kwargs: Mapping[str, Any]) -> WriteRequest:
-        name, revision = self._locate(path, kwargs)
-        if revision is not None:
-            raise ValueError(f"a kept version of {name!r} cannot be written to")
-        options = {key: value for key, value in kwargs.items() if key not in _HINTS}
-        kind = _WRITE_MODES[mode[0]]
-        expected = options.pop("if_version", None)
-        generation = options.pop("if_generation_match", None)
-        if generation is not None and int(generation) == 0:
-            kind = "create"
-        elif generation is not None:
-            expected = generation
-        if expected is not None:
-            self._store.require(Capability.CONDITIONAL_WRITE, "if_version")
-            if kind == "create":
-                raise ValueError("a file that must be new cannot also have a version")
-        if kind == "append":
-            self._store.require(Capability.APPEND, "appending")
-        self._store.require(Capability.WRITE, "writing")
-        return WriteRequest(name, kind, None if expected is None else str(expected), options)
+    def _transfer_to(self, path: Any, kwargs: Mapping[str, Any], callback: Callback) -> Transfer:
+        options, target = dict(kwargs), self._owner_of(path)
+        if (storage_options := options.pop("target_options", None)) is not None:
+            target = type(target)(**storage_options)
+        return Transfer(self, target, options, callback)
+
+    def _doomed(
+        self, given: Any, recursive: bool, maxdepth: int | None, unlisted: _changes.Failures
+    ) -> list[FileStat]:
+        """What removing a tree or a pattern takes away."""
+        name = self._strip_protocol(given)
+        self._store.forget(name)
+        if self._names.real_directories and self._is_link(name):
+            return [FileStat(name)]
+        found = self._expand(
+            given, recursive, maxdepth, True, on_error=lambda *each: unlisted.append(each)
+        )
+        whole = recursive and maxdepth is None
+        # "bucket/**" matches the bucket too, but whoever writes that means to empty it.
+        spared = name.removesuffix("/**") if found.globbed and name.count("/") == 1 else None
+        return [s for s in found.entries if not s.is_dir or (whole and s.path != spared)]
 
     def _is_link(self, path: str) -> bool:
         stat = self._names.find_info(path)
@@ -332,17 +222,3 @@ class SyncFileSystem(Reading):
     def _owner_of(self, target: Any) -> "SyncFileSystem":
         """The filesystem that a copy's target belongs to."""
         raise NotImplementedError
-
-
-def _open_mode(mode: str) -> str:
-    modes = {"overwrite": "wb", "create": "xb", "append": "ab"}
-    if mode not in modes:
-        raise ValueError(f"mode must be one of {', '.join(modes)}, not {mode!r}")
-    return modes[mode]
-
-
-def _target_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    options = {key: value for key, value in kwargs.items() if key not in _HINTS}
-    if "mode" in options:
-        options["mode"] = _open_mode(options["mode"])
-    return options

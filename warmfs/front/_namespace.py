@@ -68,16 +68,21 @@ class Namespace:
         if cache.lookup(key, store.max_age) and not cache.lookup(store.key(path), store.max_age):
             return implied(path)
         ticket = cache.ticket()
+        absence = not_found(path)
         if not slash:
-            with suppress(FileNotFoundError):
+            try:
                 return store.stat(path, None, complete)
+            except FileNotFoundError:
+                pass
+            except PermissionError as error:
+                absence = error  # A grant on "d/*" does not cover the name "d".
         if next(self._entries(ListRequest(path, limit=1)), None):
             if not slash:
                 cache.insert(key, True, ticket, store.max_age)
             return implied(path)
         if slash and (stat := store.stat(path)).is_dir:  # An empty bucket.
             return stat
-        raise not_found(path)
+        raise absence
 
     def find_info(
         self, path: str, revision: str | None = None, slash: bool = False
@@ -100,7 +105,9 @@ class Namespace:
             return None
         return None if stat.is_dir else stat
 
-    def ls(self, path: str, prefix: str = "", fresh: bool = False) -> list[FileStat]:
+    def ls(
+        self, path: str, prefix: str = "", fresh: bool = False, slash: bool = False
+    ) -> list[FileStat]:
         """A directory's children, or a file alone."""
         try:
             entries = self._list(path, prefix, False, fresh)
@@ -108,7 +115,7 @@ class Namespace:
             entries = []
         if entries:
             return self._children(path, entries, fresh)
-        stat = self.info(path, complete=True)
+        stat = self.info(path, complete=True, slash=slash)
         return [] if stat.is_dir else [stat]
 
     def descend(
@@ -118,11 +125,13 @@ class Namespace:
         prefix: str = "",
         fresh: bool = False,
         on_error: OnError | None = None,
+        links: bool = False,
     ) -> list[FileStat]:
         """Everything below a directory, sorted, with the directory itself if it has a marker.
 
         Raises `FileNotFoundError` or `NotADirectoryError` only where directories are real.
         `on_error` is told of subdirectories that cannot be listed, which otherwise raise.
+        `links` enters linked directories, and needs a `maxdepth` to be sure of ending.
         """
         recursive = Capability.RECURSIVE_LIST in self.store.capabilities
         if recursive and maxdepth != 1 and path != self.store.backend.root:
@@ -147,7 +156,7 @@ class Namespace:
             return [stat for stat in entries if stat.path != directory.path]
 
         while level and depth != maxdepth:
-            directories = [stat for stat in level if stat.is_dir and not stat.is_link]
+            directories = [stat for stat in level if stat.is_dir and (links or not stat.is_link)]
             level = [stat for part in bulk.map(expand, directories, 32) for stat in part]
             found, depth = found + level, depth + 1
             if recursive:
@@ -180,8 +189,29 @@ class Namespace:
             return [top] if top else []
         if found[0].path != path:
             found.insert(0, implied(path))
-        file = None if slash or prefix else self.find_file(path)
-        return [file, *found] if file else found
+        with suppress(PermissionError):  # A grant on "d/*" does not cover the name "d".
+            if not (slash or prefix) and (file := self.find_file(path)):
+                found.insert(0, file)
+        return found
+
+    def with_contents(
+        self,
+        entries: list[FileStat],
+        maxdepth: int | None,
+        fresh: bool,
+        on_error: OnError | None = None,
+    ) -> list[FileStat]:
+        """The entries and everything below those that are directories, sorted."""
+        tops = {stat.path for stat in entries if stat.is_dir and not stat.is_link}
+        if maxdepth is None:
+            tops = {path for path in tops if path.rpartition("/")[0] not in tops}
+
+        def contents(path: str) -> list[FileStat]:
+            return self.descend(path, maxdepth, "", fresh, on_error)
+
+        parts = [entries, *bulk.map(contents, sorted(tops), 32)]
+        found = {_order(stat): stat for part in parts for stat in part}
+        return [found[key] for key in sorted(found)]
 
     def glob(self, pattern: str, maxdepth: int | None, slash: bool, fresh: bool) -> list[FileStat]:
         """What matches a pattern. `slash` says that it ended in one, and wants directories."""
@@ -194,7 +224,7 @@ class Namespace:
         if "**" in rest:
             depth = maxdepth and rest[: rest.index("**")].count("/") + maxdepth
         try:
-            found = self.descend(root, depth, below(root, literal), fresh)
+            found = self.descend(root, depth, below(root, literal), fresh, links="**" not in rest)
         except (FileNotFoundError, NotADirectoryError):
             return []
         if found and found[0].path != root:

@@ -2,19 +2,20 @@
 
 import _thread
 import atexit
-import dis
 import io
 import logging
 import os
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from warmfs.errors import WriteDeniedError
 from warmfs.front._store import Store
+from warmfs.front._unwinding import unclean_caller
 from warmfs.plugins import Writer, WriteRequest
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("warmfs.write")
 
 _BUFFER = 256 * 1024
-_WITH_EXCEPT_START = dis.opmap["WITH_EXCEPT_START"]
 _FINALISER_PATIENCE_SECONDS = 5.0
 
 _MODES = {"overwrite": "wb", "create": "xb", "append": "ab"}
@@ -35,23 +35,6 @@ def denial_as_error(path: str) -> Iterator[None]:
         yield
     except PermissionError as error:
         raise WriteDeniedError(f"writing {path!r} was denied: {error}") from error
-
-
-def _unclean_caller() -> tuple[str, int] | None:
-    """The nearest finaliser, or `with` statement that is passing an exception to `__exit__`.
-
-    Wrappers such as `TextIOWrapper` and fsspec's `OpenFile` answer both with a plain `close()`,
-    so the stack is the only witness.
-    """
-    handling = sys.exception() is not None
-    frame: Any = sys._getframe(1)
-    while frame:
-        if frame.f_code.co_name == "__del__":
-            return "finaliser", id(frame)
-        if handling and frame.f_code.co_code[frame.f_lasti] == _WITH_EXCEPT_START:
-            return "exception", id(frame)
-        frame = frame.f_back
-    return None
 
 
 class _Upload(io.RawIOBase):
@@ -146,7 +129,10 @@ class WriteFile(io.BufferedIOBase):
         self._offset: Callable[[], int] | int = offset
         self._count = 0
         self._failure: BaseException | None = None
-        self._opened_under = _unclean_caller()
+        self._collected = False
+        self.discarded = False
+        self._lock = threading.RLock()  # Threads may share a handle, and not a backend's writer.
+        self._opened_under = unclean_caller()
         self._upload = _Upload(store, request)
         _unfinished.add(self)
         with self._aborting():
@@ -165,12 +151,16 @@ class WriteFile(io.BufferedIOBase):
             raise ValueError("I/O operation on closed file")
         self._check_usable()
         size = memoryview(data).nbytes
-        try:
-            self._out.write(data)
-        except BaseException as error:
-            self._fail(error)
-            raise
-        self._count += size
+        with self._lock:
+            if self._upload.writer is None:  # Another thread has just ended the write.
+                self._check_usable()
+                raise ValueError("I/O operation on closed file")
+            try:
+                self._out.write(data)
+            except BaseException as error:
+                self._fail(error)
+                raise
+            self._count += size
         return size
 
     def flush(self, force: bool = False) -> None:
@@ -179,27 +169,42 @@ class WriteFile(io.BufferedIOBase):
     def close(self) -> None:
         if self.closed:
             return
-        caller = _unclean_caller()
-        reason = caller[0] if caller and caller != self._opened_under else None
-        if reason == "finaliser":
-            self._drop()
-        elif reason or self._upload.inherited:
+        caller = unclean_caller()
+        # A file that a handler both opens and closes, such as a last checkpoint, is complete.
+        reason = caller.reason if caller and caller != self._opened_under else None
+        if self._upload.inherited:
             self.discard()
+        elif self._collected or reason == "finaliser":
+            self._drop()
+        elif reason:
+            self.discard()
+            # The `with` statement may go on to swallow the exception.
+            _log.warning("%r was closed by an exception, so nothing was written", self.path)
         else:
             self._finish()
 
     def commit(self) -> None:
-        """Publish, closing the file first. Does nothing after a commit or a discard."""
+        """Publish, closing the file first. A second call does nothing."""
+        self._check_usable()
+        if self.discarded:
+            raise ValueError(f"{self.path!r} was discarded, and cannot be committed")
         self._finish()
-        if self._upload.writer:
-            self._check_usable()
-            with self._aborting():
+        with self._lock, self._aborting():
+            if self._upload.writer:
                 self._upload.commit()
 
     def discard(self) -> None:
-        """Close the file and publish nothing."""
-        self._upload.abort()
+        """Close the file and publish nothing. Does nothing after a commit."""
+        self.discarded |= self._upload.writer is not None or not self.closed
+        with nullcontext() if self._upload.inherited else self._lock:
+            self._upload.abort()
         super().close()
+
+    def check_complete(self) -> None:
+        """Raise unless the file was closed with all its data in order."""
+        self._check_usable()
+        if not self.closed:
+            raise OSError(f"{self.path!r} is still open, so it may be incomplete")
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if kind:
@@ -218,14 +223,14 @@ class WriteFile(io.BufferedIOBase):
 
     def _dealloc_warn(self, wrapper: object) -> None:
         """`TextIOWrapper` and `BufferedWriter` call this when collected, just before `close`."""
-        self._drop()
+        self._collected = True
 
     def _finish(self) -> None:
         if self.closed:
             return
         try:
             self._check_usable()
-            with self._aborting():
+            with self._lock, self._aborting():
                 self._out.close()
                 self._upload.drain()
                 if self.autocommit:
@@ -237,14 +242,16 @@ class WriteFile(io.BufferedIOBase):
         if self._upload.writer is None or self._upload.inherited:
             self.discard()
             return
+        self.discarded = True
         super().close()
         # A finaliser can interrupt code that holds a lock which aborting needs. On a thread of
         # its own, the abort then merely waits.
         done = _thread.allocate_lock()
         done.acquire()
 
-        def abort(upload: _Upload = self._upload) -> None:
-            upload.abort()
+        def abort(upload: _Upload = self._upload, lock: Any = self._lock) -> None:
+            with lock:
+                upload.abort()
             done.release()
 
         try:
@@ -279,8 +286,19 @@ class WriteFile(io.BufferedIOBase):
             raise
 
 
-@atexit.register
-def _drop_unfinished() -> None:
-    """Abort now, while threads and imports still work."""
-    for file in list(_unfinished):
-        file._drop()
+class _AfterExitHandlers:
+    """Aborts what is still open at exit, while the upload threads still run.
+
+    Exit handlers may yet close files, and those registered before this import run after ours.
+    `atexit` lets go of its callables only when all have run, so the finaliser does the work.
+    """
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        for file in list(_unfinished):
+            file._drop()
+
+
+atexit.register(_AfterExitHandlers())

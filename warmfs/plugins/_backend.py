@@ -44,7 +44,7 @@ class Capability(enum.Flag):
     SIGN = enum.auto()
     METADATA = enum.auto()
     LOCAL = enum.auto()
-    """`stat` is as cheap as a system call, so every open checks the file's version."""
+    """Calls are as cheap as system calls, so every open checks the file's version."""
 
 
 class Checksum(NamedTuple):

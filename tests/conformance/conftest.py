@@ -1,0 +1,1 @@
+from tests.stores import fresh_warmfs, store, stores  # noqa: F401

@@ -1,0 +1,48 @@
+"""Ways to break warmfs from outside. The soak must fail under each."""
+
+from dataclasses import replace
+
+
+def pinning():
+    """Every range comes from whichever version is current."""
+    from warmfs.filesystems.gcs._backend import GCSBackend
+    from warmfs.filesystems.posix._backend import PosixBackend
+    from warmfs.filesystems.s3._backend import S3Backend
+
+    def unpinned(read):
+        return lambda self, request, sink: read(self, replace(request, version=None), sink)
+
+    for backend in (PosixBackend, GCSBackend, S3Backend):
+        backend.read = unpinned(backend.read)
+
+
+def single_flight():
+    """A reader fetches a block for itself rather than wait for another's request."""
+    from warmfs.cache._blocks import BlockCache
+
+    wait = BlockCache._await
+
+    def impatient(self, source, position, stop, stream):
+        block = self.table.get(source.key, position // self.block_size)
+        if block and block.stream is not stream:
+            return None
+        return wait(self, source, position, stop, stream)
+
+    BlockCache._await = impatient
+
+
+def abort():
+    """A file that is discarded is published all the same."""
+    from warmfs.front._writer import WriteFile
+
+    discard = WriteFile.discard
+
+    def publish(self):
+        if not self._upload.inherited:
+            self.commit()
+        discard(self)
+
+    WriteFile.discard = publish
+
+
+SABOTAGES = {"pinning": pinning, "single-flight": single_flight, "abort": abort}

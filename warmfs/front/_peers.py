@@ -1,0 +1,90 @@
+"""What gcsfs and s3fs add to fsspec's methods. Where they disagree, each store follows its own."""
+
+import shutil
+from typing import Any
+from urllib.parse import quote
+
+from warmfs.front._writer import denial_as_error
+from warmfs.front._writing import Writing
+from warmfs.plugins import Capability
+
+_CHUNK = 4 * 1024 * 1024
+
+# Their methods that administer a bucket or hand out their client, and the client that has them.
+_ELSEWHERE = dict.fromkeys(
+    (
+        "abort_mpu", "call_s3", "chmod", "clear_multipart_uploads", "get_delegated_s3pars",
+        "get_s3", "get_tags", "is_bucket_versioned", "list_multipart_uploads",
+        "make_bucket_versioned", "object_version_info", "put_tags", "s3", "set_session",
+    ),
+    "boto3",
+)  # fmt: skip
+_ELSEWHERE |= dict.fromkeys(("call", "make_bucket_requester_pays"), "google-cloud-storage")
+
+
+class PeerMethods(Writing):
+    def __getattr__(self, name: str) -> Any:
+        advice = f": use {_ELSEWHERE[name]} for that" if name in _ELSEWHERE else ""
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{advice}")
+
+    @property
+    def buckets(self) -> list[str]:
+        """The top-level directories, each with a trailing slash."""
+        return [f"{name}/" for name in self.ls(self.root_marker)]
+
+    def connect(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing: connections are made, and credentials renewed, when they are needed."""
+
+    def merge(self, path: Any, paths: Any = None, filelist: Any = None, **kwargs: Any) -> None:
+        """Write the files end to end into `path`. The bytes pass through this process."""
+        sources = list(filelist if paths is None else paths)
+        with self.open(path, "wb", **kwargs) as writer:
+            for source in sources:
+                with self.open(source, "rb") as reader:
+                    shutil.copyfileobj(reader, writer, _CHUNK)
+
+    def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
+        """A URL that opens the file for that many seconds, without credentials."""
+        store = self._store
+        store.require(Capability.SIGN, "signing URLs")
+        name, revision = self._locate(path, kwargs)
+        options = {key: kwargs[key] for key in kwargs.keys() - {"generation", "version_id"}}
+        if revision:
+            options["VersionId" if self._is_s3 else "generation"] = revision
+        return store.call(store.backend.sign, name, expiration, options)
+
+    def url(self, path: Any, expires: int = 3600, **kwargs: Any) -> str:
+        """On GCS the download address, which needs credentials. Elsewhere a signed URL."""
+        if self._store.name != "gs":
+            return self.sign(path, expires, **kwargs)
+        name, revision = self._locate(path, kwargs)
+        bucket, _, key = (quote(part, safe="") for part in name.partition("/"))
+        query = f"alt=media&generation={quote(revision)}" if revision else "alt=media"
+        return f"{self._store.backend.endpoint()}/download/storage/v1/b/{bucket}/o/{key}?{query}"
+
+    def getxattr(self, path: Any, attr: str, **kwargs: Any) -> str | None:
+        """One value of the user metadata. A missing one is None on S3, and else a `KeyError`."""
+        metadata = self.metadata(path, **kwargs)
+        if self._is_s3:
+            return metadata.get(attr.replace("_", "-"), metadata.get(attr))
+        return metadata[attr]
+
+    def setxattrs(self, path: Any, /, **changes: Any) -> dict[str, str]:
+        """Change user metadata, and return all of it. None removes a key."""
+        store, name = self._store, self._locate_target(path, {})
+        store.require(Capability.METADATA, "metadata")
+        special = ("content_type", "content_encoding", "fixed_key_metadata")
+        options = {key: changes.pop(key) for key in special if key in changes}
+        options |= changes.pop("copy_kwargs", None) or {}
+        with store.changing(name), denial_as_error(name):
+            store.call(store.backend.set_metadata, name, changes, options)
+        return self.metadata(path)
+
+    def setxattr(self, path: Any, /, copy_kwargs: Any = None, **changes: Any) -> dict[str, str]:
+        """As `setxattrs`, in s3fs's spelling: "_" in a key stands for "-"."""
+        dashed = {key.replace("_", "-"): value for key, value in changes.items()}
+        return self.setxattrs(path, copy_kwargs=copy_kwargs, **dashed)
+
+    @property
+    def _is_s3(self) -> bool:
+        return self._store.name == "s3"

@@ -1,0 +1,17 @@
+"""The test module that `python -m warmfs.testing.conformance` hands to pytest."""
+
+from typing import Any
+
+import pytest
+
+from warmfs.testing._conformance import _suite
+
+
+class TestStore(_suite.BackendConformance):
+    @pytest.fixture
+    def url(self, chosen_store: tuple[str, dict[str, Any]]) -> str:
+        return chosen_store[0]
+
+    @pytest.fixture
+    def storage_options(self, chosen_store: tuple[str, dict[str, Any]]) -> dict[str, Any]:
+        return chosen_store[1]

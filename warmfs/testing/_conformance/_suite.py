@@ -1,0 +1,53 @@
+"""The class that a plugin's author inherits from."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from warmfs.front import resolve
+from warmfs.testing._conformance._kinds import KindTests
+from warmfs.testing._conformance._names import NameTests
+from warmfs.testing._conformance._reads import ReadTests
+from warmfs.testing._conformance._scratch import PutFile, Scratch
+from warmfs.testing._conformance._writes import OptionalTests, WriteTests
+
+
+class BackendConformance(KindTests, ReadTests, NameTests, WriteTests, OptionalTests):
+    """Inherit from this in a pytest module, and define the fixture `url`:
+
+        class TestMine(BackendConformance):
+            @pytest.fixture
+            def url(self):
+                return "mine://bucket/tests"
+
+    Each test works in a new directory `warmfs-conformance-<random>` below that URL, touches
+    nothing else, and removes it. A test is skipped only for a capability that is not declared.
+    """
+
+    @pytest.fixture
+    def url(self) -> str:
+        """Where the suite may create its directories."""
+        raise NotImplementedError("define the fixture `url` in your subclass")
+
+    @pytest.fixture
+    def storage_options(self) -> dict[str, Any]:
+        """The backend's options."""
+        return {}
+
+    @pytest.fixture
+    def put_file(self) -> PutFile | None:
+        """For a read-only backend: a function of a backend's path and bytes, which creates or
+        replaces that file and creates its parents. Removing the files is then up to you."""
+        return None
+
+    @pytest.fixture
+    def scratch(
+        self, url: str, storage_options: dict[str, Any], put_file: PutFile | None
+    ) -> Iterator[Scratch]:
+        # No answer may come from the stat cache, or it could hide the backend's.
+        fs, top = resolve(url, {**storage_options, "cache_timeout": 0})
+        place = Scratch(fs, top, f"warmfs-conformance-{uuid.uuid4().hex}", put_file)
+        yield place
+        place.remove()
