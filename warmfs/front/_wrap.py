@@ -11,7 +11,8 @@ from fsspec.utils import stringify_path, tokenize
 from warmfs._settings import parse, parse_switch
 from warmfs.front._schemes import WarmFileSystem
 from warmfs.front._wrap_backend import FsspecBackend, protocols
-from warmfs.plugins import Backend, Capability
+from warmfs.front._writing import Mode
+from warmfs.plugins import Backend, Capability, WriteRequest
 
 # By the `id` of a filesystem. Its options cannot name its store or its credentials, since either
 # may come from the environment or the working directory.
@@ -66,9 +67,9 @@ class WrappedFileSystem(WarmFileSystem):
             raise ValueError("which options of a wrapped filesystem are secret is not known")
         return super().to_dict()
 
-    def _write_request(self, path: Any, mode: str, kwargs: Mapping[str, Any]) -> Any:
+    def _write_request(self, name: str, kind: Mode, kwargs: Mapping[str, Any]) -> WriteRequest:
         self._backend.check_writable()
-        return super()._write_request(path, mode, kwargs)
+        return super()._write_request(name, kind, kwargs)
 
 
 def wrap(fs: AbstractFileSystem, *, cache_key: str | None = None, **options: Any) -> WarmFileSystem:
