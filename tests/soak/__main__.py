@@ -1,6 +1,7 @@
 """The soak's command line and its report. The exit status is 1 after any violation."""
 
 import argparse
+import signal
 import sys
 import time
 from collections import Counter
@@ -12,7 +13,7 @@ from tests.soak.sabotage import SABOTAGES
 from tests.soak.stores import STORES
 
 _PROGRESS_SECONDS = 20
-_SHOWN_PER_RULE = 3
+_SHOWN_PER_RULE = 5
 
 
 def count(text):
@@ -42,12 +43,17 @@ def parse_arguments():
     return parser.parse_args()
 
 
+def print_row(title, cells):
+    print(f"{title:<24}" + "".join(f"{cell:>13}" for cell in cells))
+
+
 def print_table(title, columns):
-    print(f"\n{title:<22}" + "".join(f"{name:>11}" for name in [*columns, "all"]))
+    print()
+    print_row(title, [*columns, "all"])
     totals = sum(columns.values(), Counter())
     for row in sorted(totals):
         cells = [*(column[row] for column in columns.values()), totals[row]]
-        print(f"  {row:<20}" + "".join(f"{cell:>11,}" for cell in cells))
+        print_row(f"  {row}", [f"{cell:,}" for cell in cells])
 
 
 def report(result, seed, seconds):
@@ -56,33 +62,45 @@ def report(result, seed, seconds):
     print_table("outcomes", dict(sorted(result.outcomes.items())))
     print_table("faults injected", {name: each for name, each in result.faults.items() if each})
     print("\n" + ", ".join(f"{name} {number:,}" for name, number in result.events.items()))
-    print("\npeak of the first third -> median of the last")
     for name, samples in result.gauges.items():
-        trends = {gauge: limits.trend([each[gauge] for each in samples]) for gauge in samples[0]}
-        print(f"  {name}: " + ", ".join(f"{g} {a:,} -> {b:,.0f}" for g, (a, b) in trends.items()))
-    rules = Counter()
-    for rule, detail in result.violations:
-        rules[rule] += 1
-        if rules[rule] <= _SHOWN_PER_RULE:
-            print(f"\n{rule}: {detail}")
+        print()
+        print_row(name, ["first", "early peak", "late median", "last"])
+        for gauge in samples[0]:
+            values = [each[gauge] for each in samples]
+            cells = values[0], *limits.trend(values), values[-1]
+            print_row(f"  {gauge}", [f"{cell:,.0f}" for cell in cells])
+    rules = Counter(rule for rule, _ in result.violations)
     verdict = "FAILED: " + ", ".join(f"{r} ({n})" for r, n in rules.items()) if rules else "passed"
     print(f"\n{result.operations:,} operations in {seconds:.0f} s with seed {seed}: {verdict}")
+
+
+class Progress:
+    """Prints violations as they are found, and now and then the count of operations."""
+
+    def __init__(self):
+        self.began = self._shown = time.monotonic()
+        self._rules = Counter()
+
+    def __call__(self, result):
+        for rule, detail in result.violations[self._rules.total() :]:
+            self._rules[rule] += 1
+            if self._rules[rule] <= _SHOWN_PER_RULE:
+                print(f"\n{rule}: {detail}", flush=True)
+        if time.monotonic() - self._shown > _PROGRESS_SECONDS:
+            self._shown = time.monotonic()
+            done = f"{result.operations:,} operations, {len(result.violations)} violations"
+            print(f"{self._shown - self.began:.0f} s: {done}", flush=True)
 
 
 def main():
     arguments = parse_arguments()
     loopback.enforce()
-    began = shown = time.monotonic()
-
-    def show_progress(result):
-        nonlocal shown
-        if time.monotonic() - shown > _PROGRESS_SECONDS:
-            shown = time.monotonic()
-            done = f"{result.operations:,} operations, {len(result.violations)} violations"
-            print(f"{shown - began:.0f} s: {done}", flush=True)
-
-    result = soak(**vars(arguments), on_round=show_progress)
-    report(result, arguments.seed, time.monotonic() - began)
+    # Unwind, so that no worker or folder is left behind.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    progress = Progress()
+    result = soak(**vars(arguments), on_round=progress)
+    progress(result)
+    report(result, arguments.seed, time.monotonic() - progress.began)
     return 1 if result.violations else 0
 
 

@@ -62,22 +62,26 @@ class Child:
         return Broken("hang", f"{self.name} is stuck; its stacks are on standard error")
 
     def signal(self, number):
-        os.kill(self._process.pid, number)
+        if self._process.is_alive():  # Or else its id may have become another's.
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
 
     def kill(self):
         """Its forks die with it."""
         self._signal_group(signal.SIGKILL)
-        self._process.kill()
+        self.signal(signal.SIGKILL)  # It may not have made its group yet.
         self._process.join()
         self._pipe.close()
 
     def _signal_group(self, number):
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
+        """The group has the process's id, so it is the one that `_serve` made, or none."""
+        if self._process.is_alive():
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
 
 def _serve(pipe, factory, arguments):
-    os.setsid()
+    os.setpgrp()  # Not a session: Linux would give each its own share of CPU, despite `nice`.
     loopback.enforce()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)

@@ -1,4 +1,4 @@
-"""Runs the soak in rounds. Between two, all is at rest, and the stores say what they really hold."""
+"""Runs the soak in rounds. Between two, all is at rest, and the stores say what they hold."""
 
 import itertools
 import math

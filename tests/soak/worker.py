@@ -13,7 +13,7 @@ import warnings
 
 import warmfs
 from tests.soak import files
-from tests.soak.actor import Actor, audit
+from tests.soak.actor import Actor, GivingUp, audit
 from tests.soak.history import Journal, Violation
 from tests.soak.sabotage import SABOTAGES
 from tests.support import eventually, in_threads
@@ -34,7 +34,7 @@ class Worker:
             SABOTAGES[sabotage]()
 
     def run(self, seed, weights, quota, large):
-        """`weights` are the backends' shares. `large` is a backend and whether to abort, or None."""
+        """`weights` are the backends' shares. `large` is None or (backend, whether to abort)."""
 
         def work(thread):
             draw = random.Random(f"{seed} {self._slot} {thread}")
@@ -105,8 +105,14 @@ class Worker:
         def report_exception(event):
             report("".join(traceback.format_exception(event.exc_value)))
 
+        def report_log(record):
+            # The warning that a write was given up is due, if it really was.
+            due = isinstance(sys.exception(), GivingUp) and "closed by an exception" in record.msg
+            if not due:
+                report(record.getMessage())
+
         handler = logging.Handler(logging.WARNING)
-        handler.emit = lambda record: report(record.getMessage())
+        handler.emit = report_log
         logging.getLogger("warmfs").addHandler(handler)
         sys.unraisablehook = threading.excepthook = report_exception
         warnings.showwarning = lambda message, *rest: report(message)
