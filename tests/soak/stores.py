@@ -227,10 +227,13 @@ class S3(Store):
 
 
 def _empty_page(response):
-    # moto's tokens are names, and "!" comes before all of ours.
+    from moto.s3.models import s3_backends
+
+    # A token of moto's stands for the name to go on after, and "!" comes before all of ours.
+    s3_backends["123456789012"]["aws"]._pagination_tokens["start"] = "!"
     response.set_data(
         "<ListBucketResult><IsTruncated>true</IsTruncated><KeyCount>0</KeyCount>"
-        "<NextContinuationToken>!</NextContinuationToken></ListBucketResult>"
+        "<NextContinuationToken>start</NextContinuationToken></ListBucketResult>"
     )
 
 
