@@ -111,7 +111,7 @@ def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
-        parser.error("--chart needs matplotlib: pip install 'warmfs[bench]'")
+        parser.error("--chart needs matplotlib: pip install matplotlib")
     for path in filter(None, (arguments.json, arguments.chart)):
         path.parent.mkdir(parents=True, exist_ok=True)
     loopback.enforce()

@@ -196,4 +196,4 @@ from warmfs.filesystems.s3 import plugin
 plugin.schemes["s3"]()
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install 'warmfs[s3]'" in child.stderr
+    assert "pip install boto3" in child.stderr

@@ -149,4 +149,4 @@ def test_latest_checkpoint_tells_absence_from_damage(store):
 def test_a_missing_extra_says_what_to_install():
     code = "import sys; sys.modules['ml_dtypes'] = None; import warmfs.checkpoint"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "needs ml_dtypes: pip install 'warmfs[checkpoint]'" in result.stderr
+    assert "needs ml_dtypes: pip install cramjam ml_dtypes numpy protobuf" in result.stderr

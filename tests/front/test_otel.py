@@ -43,5 +43,5 @@ def test_metrics_follow_the_counters_of_each_backend(server, fs, tmp_path):
 
 def test_without_opentelemetry_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.metrics", None)
-    with pytest.raises(ImportError, match=r"warmfs\[otel\]"):
+    with pytest.raises(ImportError, match="pip install opentelemetry-api"):
         warmfs.export_metrics()

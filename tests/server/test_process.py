@@ -63,4 +63,4 @@ def test_the_server_needs_neither_pytest_nor_trustme():
         "from warmfs.testing import GCSServer; GCSServer().close(); GCSServer(tls=True)"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stderr.endswith("tls=True needs trustme: pip install 'warmfs[testing]'\n")
+    assert result.stderr.endswith("tls=True needs trustme: pip install trustme\n")

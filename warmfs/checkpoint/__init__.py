@@ -4,7 +4,8 @@ from importlib.util import find_spec as _find_spec
 
 if _missing := [n for n in ("numpy", "ml_dtypes", "google.protobuf") if not _find_spec(n)]:
     raise ModuleNotFoundError(
-        f"warmfs.checkpoint needs {', '.join(_missing)}: pip install 'warmfs[checkpoint]'",
+        f"warmfs.checkpoint needs {', '.join(_missing)}: "
+        "pip install cramjam ml_dtypes numpy protobuf",
         name=_missing[0],
     )
 

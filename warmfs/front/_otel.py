@@ -21,7 +21,7 @@ def export_metrics(meter_provider: "MeterProvider | None" = None) -> None:
     try:
         from opentelemetry.metrics import Observation, get_meter
     except ImportError as error:
-        raise ImportError("metrics need OpenTelemetry: pip install 'warmfs[otel]'") from error
+        raise ImportError("metrics need OpenTelemetry: pip install opentelemetry-api") from error
 
     def by_backend(name: str, options: object) -> list[Observation]:
         return [

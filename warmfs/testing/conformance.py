@@ -28,7 +28,7 @@ def _main(scratch: str, options: str, pytest_arguments: tuple[str, ...]) -> None
     try:
         import pytest
     except ImportError:
-        raise click.ClickException("this needs pytest: pip install 'warmfs[testing]'") from None
+        raise click.ClickException("this needs pytest: pip install pytest") from None
     storage_options = _parse(options)
     try:
         fs, path = resolve(scratch, storage_options)

@@ -63,7 +63,7 @@ class S3Backend(Backend):
             if not (error.name or "").startswith("botocore"):
                 raise
             raise ModuleNotFoundError(
-                "S3 needs boto3: pip install 'warmfs[s3]'", name=error.name
+                "S3 needs boto3: pip install boto3", name=error.name
             ) from None
         self._changes = _changes
         self._client = _client.Client(parse_options(options), lambda: self.retry)

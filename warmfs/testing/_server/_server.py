@@ -178,7 +178,7 @@ def _certify() -> tuple[ssl.SSLContext, str]:
     try:
         import trustme
     except ImportError as error:
-        raise ImportError("tls=True needs trustme: pip install 'warmfs[testing]'") from error
+        raise ImportError("tls=True needs trustme: pip install trustme") from error
     authority = trustme.CA()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1", "localhost").configure_cert(context)
