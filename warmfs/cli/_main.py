@@ -1,0 +1,97 @@
+"""The group of commands, and how a run ends: an error, a signal or a closed pipe."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from warmfs.cli._demo import demo
+from warmfs.cli._errors import explain
+from warmfs.cli._output import Stopped, complain
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            if ctx.params["debug"]:
+                raise
+            raise click.ClickException(explain(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+)
+@click.version_option(package_name="warmfs", message="warmfs %(version)s")
+@click.option("--debug", is_flag=True, help="Log every request, and show tracebacks.")
+@click.pass_context
+def commands(ctx: click.Context, debug: bool) -> None:
+    """Cloud storage that reads like RAM.
+
+    A URL is gs://bucket/key, s3://bucket/key, a local path, or one of any plugin's scheme.
+    """
+    if debug:
+        # Ours alone: the SDKs' own debug logs hold credentials.
+        logging.basicConfig(format="%(relativeCreated)6d ms %(name)s: %(message)s")
+        logging.getLogger("warmfs").setLevel(logging.DEBUG)
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its status: 0, 1 after an error, or 2 after wrong usage."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            return commands.main(arguments, "warmfs", standalone_mode=False) or 0
+    except click.ClickException as error:
+        complain(explain(error))
+        return error.exit_code
+
+
+def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit."""
+    for number in _SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
+    try:
+        status = run()
+        _leave_signals_alone()
+    except Stopped as stopped:
+        # Unfinished writes have been aborted. Only death by the signal stops a shell's loop.
+        signal.signal(stopped.number, signal.SIG_DFL)
+        signal.raise_signal(stopped.number)
+        os._exit(128 + stopped.number)
+    try:
+        sys.stdout.flush()
+    except OSError:  # It has been reported, and the interpreter would do so again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def _stop(number: int, frame: object) -> None:
+    _leave_signals_alone()  # So a second one does not wait for the cleaning up.
+    raise Stopped(number)
+
+
+def _leave_signals_alone() -> None:
+    for number in _SIGNALS:
+        if signal.getsignal(number) is _stop:
+            signal.signal(number, signal.SIG_DFL)
