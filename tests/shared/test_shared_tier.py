@@ -17,6 +17,7 @@ import pytest
 import warmfs
 from tests.support import KIB, MIB, content, eventually, finish, run_script, start_script
 from warmfs._checksums import crc32c
+from warmfs.cache._shared.folder import Folder
 from warmfs.cache._shared.space import SHARDS
 from warmfs.errors import UnsupportedError
 from warmfs.testing import Fault
@@ -205,6 +206,19 @@ def test_a_process_stopped_inside_the_ledger_costs_only_caching(server, fs, fold
     assert blocks_in(folder) == []
     holder.stdin.write("\n")
     finish(holder)
+
+
+def test_clear_outwaits_a_shard_that_caching_would_pass_over(fs, folder, monkeypatch):
+    fs.cat_file("bucket/a")
+    monkeypatch.setattr("warmfs.cache._shared.space._LOCK_PATIENCE_SECONDS", -1)
+    try_lock, busy = Folder.try_lock, set(range(0, SHARDS, 8))
+
+    def busy_once(self, byte):
+        return busy.remove(byte) if byte in busy else try_lock(self, byte)
+
+    monkeypatch.setattr(Folder, "try_lock", busy_once)
+    warmfs.clear_cache(shared=True)
+    assert (busy, blocks_in(folder)) == (set(), [])
 
 
 def test_deleting_the_folder_mid_run_is_survived(server, fs, folder):

@@ -35,6 +35,7 @@ _CROWDED_SHARE = (1 + _admission.KEPT_SHARE) / 2
 # Holders need microseconds. One that takes longer is stopped, and is passed over for a while.
 _LOCK_PATIENCE_SECONDS = 0.25
 _STUCK_SECONDS = 5.0
+_CLEAR_PATIENCE_SECONDS = 10.0
 # Left free on the volume: DataLoader passes its batches through /dev/shm too.
 _MAX_RESERVE = 2 << 30
 
@@ -92,10 +93,19 @@ class Space:
         return sum(self.usage())
 
     def clear(self) -> None:
-        for pool in (KEPT, PASSING):
-            for shard in range(SHARDS):
+        """Unlike caching, this may not pass over a busy shard, so it comes back to those."""
+        give_up = time.monotonic() + _CLEAR_PATIENCE_SECONDS
+        left = deque((pool, shard) for pool in (KEPT, PASSING) for shard in range(SHARDS))
+        while left:
+            pool, shard = left.popleft()
+            try:
                 for victim in self._scan(pool, shard):
                     self.remove(pool, shard, victim.path)
+            except TimeoutError:
+                if time.monotonic() > give_up:
+                    raise
+                left.append((pool, shard))
+                time.sleep(0.01)
         os.ftruncate(self.folder.ledger, _COUNTS_SIZE)
 
     @contextmanager
