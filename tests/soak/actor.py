@@ -155,7 +155,7 @@ class Actor:
 
     def handle(self):
         with self._reading("open") as (path, evidence), self._fs.open(path) as file:
-            self._use(file, evidence, self._draw.randint(1, 24))
+            self._use(file, evidence, self._draw.randint(1, 48))
 
     def pickled_handle(self):
         with self._reading("open") as (path, evidence):

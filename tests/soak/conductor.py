@@ -16,6 +16,7 @@ from tests.soak.child import HANG_SECONDS, Broken, Child, context
 from tests.soak.content import STAMP_BITS, content
 from tests.soak.files import KIB, MIB
 from tests.soak.history import Journal, Read, Tally, Violation, Write
+from tests.soak.sabotage import SABOTAGES
 from tests.soak.stores import STORES
 from tests.soak.worker import Worker
 
@@ -35,9 +36,8 @@ _SURVIVORS = ("private worker", "shared worker")
 _VICTIMS = ("shared victim", "private victim")
 _CACHES = [["private worker"], ["private victim"], ["shared worker", "shared victim"]]
 
-# Operations in a round that this backend leads. moto is ten times as slow as the others.
-_ROUND = {"posix": 8000, "gcs": 8000, "s3": 800}
-_MIN_TURNS = 3
+# The relative size of a round that this backend leads. moto is ten times as slow as the others.
+_ROUND_SHARES = {"posix": 1, "gcs": 1, "s3": 0.1}
 _STAMPEDE_SIZE = 100_000
 # After this long, a process gives up waiting for another's request, by design.
 _STAMPEDE_SECONDS = 2.0
@@ -59,19 +59,25 @@ class Result:
         return sum(calls.total() for calls in self.calls.values())
 
 
-def soak(operations, seed, backends, seconds, sabotage, keep_going, on_round):
+def soak(operations, round_size, seed, backends, seconds, sabotage, keep_going, on_round):
+    """Ends after the first round with a violation; under sabotage, with the one that is due."""
     result, give_up = Result(), time.monotonic() + seconds
-    scale = min(operations / (_MIN_TURNS * sum(_ROUND[each] for each in backends)), 1)
+
+    def caught():
+        rules = {violation.rule for violation in result.violations}
+        return SABOTAGES[sabotage].rule in rules if sabotage else bool(rules)
+
     with ExitStack() as stack:
         try:
             conductor = Conductor(stack, result, seed, backends, sabotage)
             for number, lead in enumerate(itertools.cycle(backends)):
                 left = operations - result.operations
-                if left <= 0 or (result.violations and not keep_going):
+                if left <= 0 or (caught() and not keep_going):
                     break
                 if time.monotonic() > give_up:
                     raise Broken("out of time", f"{left} operations were left after {seconds} s")
-                conductor.round(number, lead, min(math.ceil(_ROUND[lead] * scale), left))
+                quota = math.ceil(round_size * _ROUND_SHARES[lead])
+                conductor.round(number, lead, min(quota, left))
                 on_round(result)
         except Broken as broken:
             result.violations.append(Violation(*broken.args))

@@ -1,6 +1,14 @@
 """Ways to break warmfs from outside. The soak must fail under each."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
+
+
+class Sabotage(NamedTuple):
+    apply: Callable[[], None]
+    rule: str
+    """The violation that it must cause."""
 
 
 def pinning():
@@ -45,4 +53,8 @@ def abort():
     WriteFile.discard = publish
 
 
-SABOTAGES = {"pinning": pinning, "single-flight": single_flight, "abort": abort}
+SABOTAGES = {
+    "pinning": Sabotage(pinning, "wrong bytes"),
+    "single-flight": Sabotage(single_flight, "single-flight"),
+    "abort": Sabotage(abort, "aborted write shows"),
+}

@@ -31,7 +31,8 @@ class Worker:
         self._report_complaints()
         warmfs.configure(**settings)
         if sabotage:
-            SABOTAGES[sabotage]()
+            SABOTAGES[sabotage].apply()
+        gc.freeze()  # Collections pass over the imported modules.
 
     def run(self, seed, weights, quota, large):
         """`weights` are the backends' shares. `large` is None or (backend, whether to abort)."""
