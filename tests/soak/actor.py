@@ -174,9 +174,11 @@ class Actor:
             for start in (0, 5000):
                 evidence.saw(Piece.of(file.read(5000), start, start + 5000))
             self._calls["fork"] += 1
+            seed = self._draw.getrandbits(64)
             child = os.fork()
             if not child:
                 try:
+                    self._draw.seed(seed)  # Or both sides would come to draw the same stamps.
                     self._calls.clear()
                     self.step(Actor._as_child, file, evidence)
                 finally:

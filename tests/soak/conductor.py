@@ -237,6 +237,8 @@ class Conductor:
                         outcomes["read met a change"] += record.changed_at is not None
                         outcomes["read met absence"] += record.found is False
                     case Write():
+                        begun = writes[record.file].get(record.stamp, record)
+                        assert begun.began == record.began, f"one stamp for {begun} and {record}"
                         writes[record.file][record.stamp] = record
                     case Tally():
                         result.calls[record.backend].update(record.calls)

@@ -17,6 +17,7 @@ from tests.soak.content import content, stamp_at
 from tests.soak.history import Piece, Read, Violation
 
 _MAY_SHOW = ("acknowledged", "unknown", "in doubt")
+_WRITES_SHOWN = 8
 
 
 class Version:
@@ -149,7 +150,8 @@ class _Judge:
         # A listing may be cached, and so may lack a new file. No other absence may be.
         max_age = self._max_age if read.found or read.call == "ls" else 0
         if read.found is not None and not self._matches(read, max_age):
-            violations.append(self._explain(read))
+            rule, detail = self._explain(read)
+            violations.append(Violation(rule, detail + self._writes_before(read.ended)))
         if read.changed_at is not None and not self._changed(read, read.changed_at):
             violations.append(Violation("false change", str(read)))
         return violations
@@ -186,6 +188,14 @@ class _Judge:
             and write.began <= by
             and write.ended >= read.began - (write.process != read.process) * self._max_age
             for write in self._writes
+        )
+
+    def _writes_before(self, moment):
+        writes = sorted((w for w in self._writes if w.began <= moment), key=lambda w: w.began)
+        return "".join(
+            f"\n  {w.began:.4f} to {w.ended:.4f}: {w.call} {w.stamp:012x} of {w.size} bytes "
+            f"in process {w.process}, {w.outcome}"
+            for w in writes[-_WRITES_SHOWN:]
         )
 
     def _explain(self, read):
