@@ -159,14 +159,14 @@ class Store:
                 if caches.blocks.shared and not self.local:
                     caches.blocks.shared.set_record(self.key(path, kind, identity), None)
                 caches.stats.delete(self.key(path, kind, identity))
-            above = path
+            above, root = path, self.backend.root
             while True:
                 caches.stats.delete(self.key(above, "/directory", identity))
                 caches.listings.delete(self.key(above, "/children", identity))
                 caches.listings.delete(self.key(above, "/tree", identity))
-                if not above:
+                if above == root:
                     break
-                above = above.rpartition("/")[0]
+                above = above.rpartition("/")[0] or root
 
     def forget_all(self) -> None:
         self._common.forgotten.mark_all()
