@@ -10,6 +10,12 @@ from pathlib import Path
 
 _HUGE_PAGE = 2 * 1024 * 1024
 
+# `bytes(size)` would first clear memory that is about to be overwritten.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_MIN_UNFILLED = 64 * 1024
+
 
 def prefer_huge_pages(buffer: memoryview) -> None:
     """Ask the kernel to back a large writable buffer with huge pages, where it can.
@@ -30,7 +36,7 @@ def prefer_huge_pages(buffer: memoryview) -> None:
 def build_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
     """Bytes written in place by `fill`, which returns how many of the `size` it wrote."""
     # A BytesIO adopts a bytes object that nobody else holds, and hands it back uncopied.
-    holder = io.BytesIO(bytes(size))
+    holder = io.BytesIO(bytes(size) if size < _MIN_UNFILLED else _unfilled_bytes(None, size))
     view = holder.getbuffer()
     prefer_huge_pages(view)
     filled = fill(view)

@@ -7,6 +7,9 @@ _SLAB_BYTES = 32 * 1024 * 1024
 # Free slots that stay resident. Beyond this they go back to the kernel, or a cache that turned
 # from large files to tiny ones would hold its budget twice.
 _SPARE_BYTES = 16 * 1024 * 1024
+# AMD's Zen 3 copies at a quarter of its speed when the target lies 1 to 31 bytes further into its
+# page than the source, and malloc puts every large buffer 16 bytes in. So slots start mid-page.
+_SKEW = mmap.PAGESIZE // 2
 
 
 class Slot:
@@ -33,7 +36,8 @@ class Arena:
         self.slot_size = slot_size
         self._stride = -(-slot_size // mmap.PAGESIZE) * mmap.PAGESIZE
         self._spare_slots = max(_SPARE_BYTES // self._stride, 1)
-        self._dont_need = mmap.MADV_DONTNEED  # Module globals may be gone when the last slot is.
+        # Module globals may be gone when the last slot is.
+        self._dont_need, self._skew = mmap.MADV_DONTNEED, _SKEW
         self._resident: list[tuple[mmap.mmap, int]] = []
         self._untouched: list[tuple[mmap.mmap, int]] = []
 
@@ -50,13 +54,15 @@ class Arena:
         if len(self._resident) < self._spare_slots:
             self._resident.append((slab, offset))
         else:
-            slab.madvise(self._dont_need, offset, self._stride)
+            # Its first and last pages are its neighbours' too.
+            slab.madvise(self._dont_need, offset + self._skew, self._stride - 2 * self._skew)
             self._untouched.append((slab, offset))
 
     def _grow(self) -> None:
-        size = max(_SLAB_BYTES // self._stride, 1) * self._stride
+        size = max(_SLAB_BYTES, self._stride + mmap.PAGESIZE)
         # Private, or a forked child's fetches would land in its parent's blocks.
         slab = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(AttributeError, OSError):
             slab.madvise(mmap.MADV_HUGEPAGE)
-        self._untouched.extend([(slab, at) for at in reversed(range(0, size, self._stride))])
+        offsets = range(_SKEW, size - self._stride, self._stride)
+        self._untouched.extend([(slab, offset) for offset in reversed(offsets)])

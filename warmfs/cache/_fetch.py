@@ -64,7 +64,7 @@ class Fetch:
         return not self._cancelled
 
     def write(self, data: Bytes) -> None:
-        # This runs for every 16 KiB that crosses the network.
+        # This may run for every 16 KiB that crosses the network.
         start = self._filled
         stop = start + len(data)
         if stop < len(self._view):

@@ -9,6 +9,7 @@ that can be recognised beyond doubt; otherwise the caller uses an ordinary callb
 """
 
 import ctypes
+import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -18,8 +19,8 @@ from typing import NamedTuple
 
 import pycurl
 
-# At 100 MB/s a batch delays a byte by 1.3 ms at most.
-_BATCH_SIZE = 128 * 1024
+# The cache's default block, which no reader gets before its last byte anyway.
+_BATCH_SIZE = 256 * 1024
 
 # From libcurl's ABI.
 _WRITEDATA = 10001
@@ -53,7 +54,9 @@ class Batcher:
         self._purge = libc["__fpurge"]
         self._receive: Callable[[memoryview | bytes], bool] | None = None
         self._lock = threading.Lock()  # Keeps a flush from another thread apart from `close`.
-        buffer = (ctypes.c_char * _BATCH_SIZE)()
+        # Mapped, so that a connection with small replies touches little of it.
+        memory = mmap.mmap(-1, _BATCH_SIZE, flags=mmap.MAP_PRIVATE)
+        buffer = (ctypes.c_char * _BATCH_SIZE).from_buffer(memory)
         view, address = memoryview(buffer).cast("B"), ctypes.addressof(buffer)
 
         def drain(cookie: None, data: int, size: int) -> int:

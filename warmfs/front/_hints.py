@@ -32,11 +32,27 @@ _warmers = Pool("warmfs-prefetch-read", 8)
 _readers = Pool("warmfs-iterate", 128)
 
 
+class _Resolver:
+    """One filesystem for each scheme. fsspec would make another for each of our threads."""
+
+    def __init__(self, options: Mapping[str, Any] | None) -> None:
+        self._options = options
+        self._known: dict[str, _schemes.WarmFileSystem] = {}
+
+    def __call__(self, url: Url) -> tuple[_schemes.WarmFileSystem, str]:
+        text = os.fspath(url)
+        scheme, separator, _ = text.partition("://")
+        key = scheme if separator else ""
+        if key not in self._known:
+            self._known.setdefault(key, _schemes.resolve(text, self._options)[0])
+        return self._known[key], self._known[key]._strip_protocol(text)
+
+
 class Prefetch:
     """A prefetch that is under way. `await` it, `wait` for it, `cancel` it, or forget it."""
 
     def __init__(self, targets: Iterable[Target], options: Mapping[str, Any] | None) -> None:
-        self._options = options
+        self._resolve = _Resolver(options)
         self._future: Future[int] = Future()
         self._pid = os.getpid()
         self._streams: set[Stream] = set()
@@ -103,7 +119,7 @@ class Prefetch:
     def _open(self, target: Target) -> Range | None:
         url, start, end = target if isinstance(target, tuple) else (target, None, None)
         try:
-            fs, path = _schemes.resolve(url, self._options)
+            fs, path = self._resolve(url)
             if self._future.done() or not fs._store.blocks.enabled:
                 return None
             first = None if (start or 0) < 0 else (start or 0) + 1
@@ -164,8 +180,10 @@ def iter_files(
     if in_flight < 1:
         raise ValueError(f"in_flight must be at least 1, got {in_flight}")
 
+    resolve_url = _Resolver(storage_options)
+
     def read(url: U, limit: float) -> bytes | None:
-        fs, path = _schemes.resolve(url, storage_options)
+        fs, path = resolve_url(url)
 
         def attempt() -> bytes | None:
             version = pin_for(fs._store, *fs._locate(path), (None, None))
