@@ -1,8 +1,9 @@
-"""Lets libcurl gather a body in C, and hand it to Python in large batches.
+"""Lets libcurl gather a reply in C, and hand it to Python in large batches.
 
-libcurl calls its write callback every 16 KiB, whatever its buffer size, and each call takes the
-GIL. With many connections the threads then spend as long handing the GIL round as they do on the
-data. So the callback is C's `fwrite`, on a stream whose buffer drains into Python.
+libcurl calls back for every header line and every 16 KiB of a body, and each call takes the GIL.
+With many connections the threads then spend as long handing the GIL round as they do on the data.
+So both callbacks are C's `fwrite`: the headers go to memory, and the body to a stream whose buffer
+drains into Python.
 
 pycurl cannot set a native callback, so this goes behind its back. That needs glibc and a handle
 that can be recognised beyond doubt; otherwise the caller uses an ordinary callback.
@@ -21,12 +22,18 @@ import pycurl
 
 # The cache's default block, which no reader gets before its last byte anyway.
 _BATCH_SIZE = 256 * 1024
+# Above the 300 KiB at which libcurl itself refuses a reply's headers.
+_HEAD_SIZE = 320 * 1024
 
 # From libcurl's ABI.
+_HEADERDATA = 10029
+_HEADERFUNCTION = 20079
 _WRITEDATA = 10001
 _WRITEFUNCTION = 20011
 _INFO_PRIVATE = 0x100015
 _HANDLE_MAGIC = 0xC0DEDBAD
+# From glibc's.
+_FULLY_BUFFERED, _UNBUFFERED = 0, 2
 
 _Drain = ctypes.CFUNCTYPE(c_ssize_t, c_void_p, c_void_p, c_size_t)
 
@@ -37,12 +44,14 @@ class _StreamFunctions(ctypes.Structure):
 
 class _Native(NamedTuple):
     libc: ctypes.CDLL
+    quick: ctypes.CDLL
+    """libc again, called with the GIL held: never on a stream that another thread is draining."""
     libcurl: ctypes.CDLL
     handle_offset: int
 
 
 class Batcher:
-    """The stream of one libcurl handle."""
+    """The streams of one libcurl handle."""
 
     @classmethod
     def create(cls, curl: pycurl.Curl) -> "Batcher | None":
@@ -50,13 +59,12 @@ class Batcher:
         return None if native is None else cls(curl, native)
 
     def __init__(self, curl: pycurl.Curl, native: _Native) -> None:
-        self._libc = libc = native.libc
+        self._libc, self._quick = native.libc, native.quick
+        libc = native.quick
         self._purge = libc["__fpurge"]
         self._receive: Callable[[memoryview | bytes], bool] | None = None
         self._lock = threading.Lock()  # Keeps a flush from another thread apart from `close`.
-        # Mapped, so that a connection with small replies touches little of it.
-        memory = mmap.mmap(-1, _BATCH_SIZE, flags=mmap.MAP_PRIVATE)
-        buffer = (ctypes.c_char * _BATCH_SIZE).from_buffer(memory)
+        buffer, self._head = _untouched(_BATCH_SIZE), _untouched(_HEAD_SIZE)
         view, address = memoryview(buffer).cast("B"), ctypes.addressof(buffer)
 
         def drain(cookie: None, data: int, size: int) -> int:
@@ -66,18 +74,29 @@ class Batcher:
 
         self._drain: object = _Drain(drain)
         self._stream = c_void_p(libc.fopencookie(None, b"w", _StreamFunctions(write=self._drain)))
-        if not self._stream:
+        self._head_stream = c_void_p(libc.fmemopen(self._head, c_size_t(_HEAD_SIZE), b"w"))
+        if not (self._stream and self._head_stream):
             raise MemoryError
-        # Off glibc's list of streams: `exit` and anybody's `fflush(NULL)` would drain it too.
-        libc._IO_un_link(self._stream)
-        libc.setvbuf(self._stream, buffer, c_int(0), c_size_t(_BATCH_SIZE))
+        libc.setvbuf(self._stream, buffer, c_int(_FULLY_BUFFERED), c_size_t(_BATCH_SIZE))
+        libc.setvbuf(self._head_stream, None, c_int(_UNBUFFERED), c_size_t(0))
         handle = c_void_p.from_address(id(curl) + native.handle_offset)
-        native.libcurl.curl_easy_setopt(handle, _WRITEFUNCTION, libc.fwrite)
-        native.libcurl.curl_easy_setopt(handle, _WRITEDATA, self._stream)
+        for function, data, stream in (
+            (_WRITEFUNCTION, _WRITEDATA, self._stream),
+            (_HEADERFUNCTION, _HEADERDATA, self._head_stream),
+        ):
+            # Off glibc's list of streams: `exit` and anybody's `fflush(NULL)` would drain it too.
+            libc._IO_un_link(stream)
+            native.libcurl.curl_easy_setopt(handle, function, libc.fwrite)
+            native.libcurl.curl_easy_setopt(handle, data, stream)
 
     def start(self, receive: Callable[[memoryview | bytes], bool]) -> None:
         """`receive` must copy its batch and not raise. It returns False to end the transfer."""
+        self._quick.rewind(self._head_stream)
         self._receive = receive
+
+    def head(self) -> bytes:
+        """The header lines that have arrived since `start`."""
+        return bytes(memoryview(self._head)[: self._quick.ftell(self._head_stream)])
 
     def flush(self) -> None:
         """Deliver what is held. Any thread may call this; batches never overlap or swap."""
@@ -88,23 +107,29 @@ class Batcher:
     def finish(self) -> None:
         """Deliver the last batch, even of a failed transfer, and be ready for another."""
         with self._lock:
-            self._libc.fflush(self._stream)
+            self._quick.fflush(self._stream)
             self._purge(self._stream)  # Refused bytes must never open the next body.
-            self._libc.clearerr(self._stream)
+            self._quick.clearerr(self._stream)
             self._receive = None
 
     def close(self) -> None:
         with self._lock:
             self._libc.fclose(self._stream)
+            self._libc.fclose(self._head_stream)
             self._stream, self._drain = c_void_p(), None
+
+
+def _untouched(size: int) -> "ctypes.Array[ctypes.c_char]":
+    """Mapped, so that small replies make little of it resident."""
+    return (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
 @cache
 def _find_native() -> _Native | None:
     try:
-        libc = ctypes.CDLL("libc.so.6")
-        libc.fopencookie.restype = c_void_p
-        libc._IO_un_link.restype = None
+        libc, quick = ctypes.CDLL("libc.so.6"), ctypes.PyDLL("libc.so.6")
+        quick.fopencookie.restype = quick.fmemopen.restype = c_void_p
+        quick._IO_un_link.restype = None
         # Symbols are looked up in a library's dependencies too, so this is pycurl's own libcurl.
         libcurl = ctypes.CDLL(getattr(pycurl, "_pycurl", pycurl).__file__)
         get_info = libcurl.curl_easy_getinfo
@@ -118,7 +143,7 @@ def _find_native() -> _Native | None:
             # pycurl stores its own object in the handle.
             get_info(field, _INFO_PRIVATE, ctypes.byref(owner))
             if owner.value == id(curl):
-                return _Native(libc, libcurl, offset)
+                return _Native(libc, quick, libcurl, offset)
     return None
 
 

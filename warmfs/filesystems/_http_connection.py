@@ -131,7 +131,7 @@ class Connection:
 
         pycurl prints what a callback raises, so none of them may.
         """
-        curl = self._curl
+        curl, batcher = self._curl, self._batcher
         receive: Receiver | None = None
 
         def deliver(chunk: Bytes) -> bool:
@@ -139,6 +139,8 @@ class Connection:
             if exchange.error is None:
                 try:
                     if receive is None:
+                        if batcher:
+                            exchange.lines = [batcher.head()]
                         receive = exchange.open_body(exchange.lines)
                     receive(chunk)
                     exchange.moved = True
@@ -167,7 +169,6 @@ class Connection:
         curl.setopt(pycurl.CUSTOMREQUEST, exchange.method)
         curl.setopt(pycurl.CONNECTTIMEOUT_MS, max(1, int(exchange.patience * 1000)))
         curl.setopt(pycurl.LOW_SPEED_TIME, int(exchange.patience) + 2)
-        curl.setopt(pycurl.HEADERFUNCTION, exchange.lines.append)
         curl.setopt(pycurl.PREREQFUNCTION, before_request)
         curl.setopt(pycurl.SOCKOPTFUNCTION, on_socket)
         if exchange.method == "HEAD":
@@ -179,16 +180,18 @@ class Connection:
         if not _CAN_CUT:
             curl.setopt(pycurl.NOPROGRESS, 0)
             curl.setopt(pycurl.XFERINFOFUNCTION, lambda *progress: 1 if exchange.error else 0)
-        if self._batcher:
-            self._batcher.start(deliver)
+        if batcher:
+            batcher.start(deliver)
         else:
+            curl.setopt(pycurl.HEADERFUNCTION, exchange.lines.append)
             curl.setopt(pycurl.WRITEFUNCTION, lambda chunk: None if deliver(chunk) else 0)
         try:
             curl.perform()
         finally:
             # A kept handle must not keep the sink or the body alive.
-            if self._batcher:
-                self._batcher.finish()
+            if batcher:
+                batcher.finish()
+                exchange.lines = [batcher.head()]
             else:
                 curl.unsetopt(pycurl.WRITEFUNCTION)
             for option in _CALLBACKS:
