@@ -7,9 +7,12 @@ from typing import Any
 
 from warmfs.front._async import AsyncFace
 from warmfs.front._blockcache import BlockcacheFile, is_blockcache
+from warmfs.plugins import Backend, Capability
 from warmfs.plugins._registry import registry
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# Hugging Face datasets gives these options of aiohttp to whatever holds a compressed file.
+_AIOHTTP_OPTIONS = ("requote_redirect_url", "trust_env")
 
 
 class WarmFileSystem(AsyncFace):
@@ -17,6 +20,13 @@ class WarmFileSystem(AsyncFace):
 
     It holds no cache of its own, so making or unpickling one is cheap.
     """
+
+    def _connect(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
+        rest = dict(options)
+        given = rest.pop("client_kwargs", None) or {}
+        if client := {name: given[name] for name in given if name not in _AIOHTTP_OPTIONS}:
+            rest["client_kwargs"] = client
+        return super()._connect(rest)
 
     def _open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
         file = super()._open(path, mode, *args, **kwargs)
