@@ -1,0 +1,64 @@
+"""Runs the Python examples of a page of the manual, in order, against local stores."""
+
+import json
+import re
+
+from tests.s3_server import S3Server
+from tests.support import ROOT, run_script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_HEAVY = re.compile(
+    r"^(import|from) (torch|pandas|pyarrow|polars|duckdb|dask|zarr|xarray|h5py|datasets|lightning"
+    r"|webdataset|upath)\b",
+    re.MULTILINE,
+)
+
+_RUNNER = """
+    import json, os, sys
+    page, blocks, folder = sys.argv[1:]
+    os.chdir(folder)
+    sys.stderr, errors = sys.stdout, sys.stderr  # Progress bars and libraries' notices are fine.
+    names = {"__name__": "__main__"}
+    try:
+        for line, code in json.loads(blocks):
+            exec(compile("\\n" * line + code, page, "exec"), names)
+    except BaseException:
+        sys.stderr = errors
+        raise
+    print("ran", len(json.loads(blocks)))
+"""
+
+
+def examples(page):
+    """Each block, after the number of lines above it."""
+    text = page.read_text()
+    return [(text.count("\n", 0, found.start(1)), found[1]) for found in _BLOCK.finditer(text)]
+
+
+def pages_with_examples(heavy):
+    found = [page for page in PAGES if examples(page)]
+    return [p for p in found if any(_HEAVY.search(code) for _, code in examples(p)) == heavy]
+
+
+def run_examples(page, gcs_server, folder):
+    blocks = examples(page)
+    with S3Server() as s3:
+        s3.client.create_bucket(Bucket="bucket")
+        try:
+            output = run_script(
+                _RUNNER,
+                page,
+                json.dumps(blocks),
+                folder,
+                STORAGE_EMULATOR_HOST=gcs_server.url,
+                AWS_ENDPOINT_URL=s3.url,
+                WARMFS_SHARED_DIR=folder / "shared",
+                HF_HOME=folder / "hf",
+                HF_HUB_OFFLINE=1,
+            )
+        finally:  # moto's buckets outlive the server.
+            for stored in s3.client.list_objects_v2(Bucket="bucket").get("Contents", []):
+                s3.client.delete_object(Bucket="bucket", Key=stored["Key"])
+    assert f"ran {len(blocks)}" in output.splitlines()
