@@ -1,8 +1,15 @@
 """Lets objects that hold locks or threads start afresh in a forked child."""
 
 import os
+import sys
+import threading
+import time
 import weakref
+from types import FrameType
 from typing import Protocol
+
+# The import may itself be waiting for the thread that forks.
+_IMPORT_PATIENCE_SECONDS = 10.0
 
 
 class _Resettable(Protocol):
@@ -24,5 +31,30 @@ def _reset_members() -> None:
         member._after_fork()
 
 
+def _is_importing_for_us(frame: FrameType | None) -> bool:
+    importing = False
+    while frame:
+        if importing and str(frame.f_globals.get("__name__")).partition(".")[0] == "warmfs":
+            return True
+        importing |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        frame = frame.f_back
+    return False
+
+
+def _outwait_imports() -> None:
+    """A child inherits a half-imported module with its lock taken, and hangs when it needs it.
+
+    warmfs imports late, also on its own threads, and so do the libraries that find credentials.
+    Hence the look at the stacks, where a lock would cover our own import statements only.
+    """
+    give_up, me = time.monotonic() + _IMPORT_PATIENCE_SECONDS, threading.get_ident()
+    while time.monotonic() < give_up and any(
+        _is_importing_for_us(frame)
+        for thread, frame in sys._current_frames().items()
+        if thread != me
+    ):
+        time.sleep(0.002)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_members)
+    os.register_at_fork(before=_outwait_imports, after_in_child=_reset_members)

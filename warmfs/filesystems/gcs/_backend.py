@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from warmfs._checksums import CRCS
@@ -64,15 +63,17 @@ class GCSBackend(Backend):
         self._client = Client(self._options, lambda: self.retry)
         self._downloader = Downloader(self._client)
         self._hierarchical: dict[str, bool] = {}
+        self._identity: str | None = None
 
     def endpoint(self) -> str:
         return self._options.endpoint
 
     def identity(self) -> str:
+        # Not a cached_property: in Python 3.11 that holds a lock, which a fork could inherit.
+        self._identity = self._identity or self._find_identity()
         return self._identity
 
-    @cached_property
-    def _identity(self) -> str:
+    def _find_identity(self) -> str:
         options = self._options
         # A bucket that bills its readers opens to a caller only together with a project.
         payer = options.requester_pays

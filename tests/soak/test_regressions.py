@@ -1,0 +1,56 @@
+"""Races that the soak found by chance, made certain."""
+
+from tests.support import run_script
+
+# Parks the first thread that reaches `park()` until a fork is under way, then forks. The child
+# must be able to do the same work.
+FORK_IN_THE_MIDDLE = """
+import os, signal, sys, threading, warnings, warmfs, warmfs._fork
+
+warnings.filterwarnings("ignore", ".* use of fork", DeprecationWarning)
+parked, forking = threading.Event(), threading.Event()
+
+def park():
+    if not parked.is_set():
+        parked.set()
+        forking.wait()
+
+def fork_in_the_middle_of(work, release):
+    os.register_at_fork(**{release: forking.set})
+    sys.setswitchinterval(60)  # The parked thread goes on only if the fork waits for it.
+    thread = threading.Thread(target=work)
+    thread.start()
+    parked.wait()
+    if not (child := os.fork()):
+        signal.alarm(30)
+        work()
+        os._exit(0)
+    thread.join()
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_a_fork_during_a_late_import_leaves_the_child_able_to_import():
+    source = """
+from importlib.machinery import SourceFileLoader
+
+execute = SourceFileLoader.exec_module
+SourceFileLoader.exec_module = lambda self, module: (park(), execute(self, module))
+fork_in_the_middle_of(lambda: warmfs.iter_files, "before")
+"""
+    assert run_script(FORK_IN_THE_MIDDLE + source) == "0\n"
+
+
+def test_a_fork_while_gcs_credentials_are_identified_leaves_the_child_able_to(server):
+    source = """
+from warmfs.filesystems.gcs._backend import GCSBackend
+
+def backend():
+    return GCSBackend(token="anon", endpoint_url=sys.argv[1])
+
+kind = type(backend()._options.principal)
+identity = kind.identity
+kind.identity = lambda self: (park(), identity(self))[1]
+fork_in_the_middle_of(lambda: backend().identity(), "after_in_parent")
+"""
+    assert run_script(FORK_IN_THE_MIDDLE + source, server.url) == "0\n"
