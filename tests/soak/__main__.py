@@ -35,7 +35,7 @@ def parse_arguments():
     )
     add = parser.add_argument
     add("--operations", type=count, default=1_000_000, help="default: a million")
-    add("--round", dest="round_size", type=count, default=8000, help="operations; default: 8000")
+    add("--round", dest="round_size", type=count, default=16_000, help="default: 16000")
     add("--seed", type=int, default=0)
     add("--backends", type=backend_list, default=list(STORES), help=f"default: {','.join(STORES)}")
     add("--seconds", type=count, default=3600, help="fail if it takes longer; default: an hour")
