@@ -1,6 +1,7 @@
 """Confines this process, and the clients that its children build, to loopback."""
 
 import ipaddress
+import json
 import os
 import sys
 
@@ -25,7 +26,14 @@ ENVIRONMENT = {
     "no_proxy": "127.0.0.1,localhost,::1",
 }
 
-ORIGINAL_ENVIRONMENT = dict(os.environ)
+# xdist's workers are born confined, so the user's own proxies are handed down under this name.
+_SAVED = "TESTS_ORIGINAL_PROXIES"
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy")
+_proxies = json.loads(os.environ.get(_SAVED, "null"))
+if _proxies is None:
+    _proxies = {name: os.environ[name] for name in _PROXIES if name in os.environ}
+
+ORIGINAL_ENVIRONMENT = {n: v for n, v in os.environ.items() if n not in _PROXIES} | _proxies
 """For the few children that install packages."""
 
 
@@ -54,4 +62,5 @@ def enforce():
         if name.startswith(("WARMFS_", "GCS_", "STORAGE_EMULATOR", "GOOGLE_", "AWS_")):
             del os.environ[name]
     os.environ.update(ENVIRONMENT)
+    os.environ[_SAVED] = json.dumps(_proxies)
     sys.addaudithook(refuse_other_hosts)
