@@ -1,6 +1,6 @@
 """The three built-in stores behind one face, for tests that hold on all of them.
 
-Import `store` (or `object_store`), `stores` and `fresh_warmfs` into a test module.
+A conftest imports the fixtures. A module that imports `fresh_warmfs` too keeps its filesystems.
 """
 
 import json
@@ -139,7 +139,9 @@ class S3(Store):
 
     def keep_versions(self):
         enabled = {"Status": "Enabled"}
-        self.server.client.put_bucket_versioning(Bucket=self.bucket, VersioningConfiguration=enabled)
+        self.server.client.put_bucket_versioning(
+            Bucket=self.bucket, VersioningConfiguration=enabled
+        )
 
     def requests(self):
         kinds = [_kind(seen) for seen in self.server.log]

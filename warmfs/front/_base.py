@@ -8,7 +8,7 @@ from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
 from warmfs._settings import parse, parse_seconds, parse_switch
-from warmfs.errors import not_found
+from warmfs.errors import UnsupportedError, not_found
 from warmfs.front._namespace import Namespace, has_magic
 from warmfs.front._store import Store
 from warmfs.front._transaction import Transaction
@@ -24,6 +24,10 @@ _IGNORED_OPTIONS = frozenset(
 )  # fmt: skip
 
 _SECRET_WORDS = ("token", "secret", "key", "password", "credential")
+
+# Options that decide whose bytes these are. They belong to the filesystem, which is cached by them.
+_IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
+_CONDITIONS = ("if_version", "if_generation_match")
 
 
 class Expansion(NamedTuple):
@@ -162,12 +166,18 @@ class BaseFileSystem(AbstractFileSystem):
         return has_magic(path) and self._names.find_info(path) is None
 
     def _expand(
-        self, given: Any, recursive: bool, maxdepth: int | None, fresh: bool = False, **walk: Any
+        self,
+        given: Any,
+        recursive: bool,
+        maxdepth: int | None,
+        fresh: bool = False,
+        options: Mapping[str, Any] = {},
+        **walk: Any,
     ) -> Expansion:
         """What a path or pattern stands for. Raises `FileNotFoundError` if that is nothing."""
         check_depth(maxdepth)
         names = self._names
-        path, revision = self._locate(given)
+        path, revision = self._locate(given, options)
         slash = has_slash(given)
         if fresh:
             self._store.forget(path, revision)
@@ -182,6 +192,8 @@ class BaseFileSystem(AbstractFileSystem):
         else:
             expansion = Expansion([names.info(path, revision, slash=slash)], False, revision)
         if not expansion.entries:
+            if names.real_directories and not expansion.globbed:
+                names.info(path, slash=slash)  # Tells a path beneath a file from a missing one.
             raise not_found(path)
         return expansion
 
@@ -193,6 +205,19 @@ def has_slash(path: Any) -> bool:
 def check_depth(maxdepth: int | None) -> None:
     if maxdepth is not None and maxdepth < 1:
         raise ValueError(f"maxdepth must be at least 1, got {maxdepth}")
+
+
+def check_call_options(options: Mapping[str, Any]) -> None:
+    """For calls that write nothing, which ignore unknown keywords. These are not safe to ignore."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        if any(word in name.lower() for word in _IDENTITY_WORDS):
+            raise ValueError(f"{name} is not supported for one call: give it to the filesystem")
+        if name in _CONDITIONS:
+            raise UnsupportedError(f"{name} is supported only by open and by writes")
+        if name == "s3_additional_kwargs":
+            check_call_options(value)
 
 
 def _without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from warmfs.errors import UnsupportedError
-from warmfs.front._base import BaseFileSystem, check_depth, has_slash
+from warmfs.front._base import BaseFileSystem, check_call_options, check_depth, has_slash
 from warmfs.front._namespace import below, bulk, has_magic
 from warmfs.front._version import Version
 from warmfs.plugins import Capability, FileStat
@@ -37,7 +37,8 @@ def _has_name(directory: FileStat) -> bool:
     return directory.path == "/" or directory.path[-1:] not in ("", "/")
 
 
-def _refuse_versions(options: Info) -> None:
+def _check_listing_options(options: Info) -> None:
+    check_call_options(options)
     if options.get("versions"):
         raise UnsupportedError(
             "listing kept versions is unsupported: get them from the store's own client, and "
@@ -73,7 +74,7 @@ class Browsing(BaseFileSystem):
 
     def modified(self, path: Any) -> datetime:
         stat = self._stat(path)
-        if stat.mtime_ns is None and stat.partial and not stat.is_dir:
+        if stat.partial and not stat.is_dir:  # A read's headers round the time to a second.
             stat = self._stat(path, complete=True)
         return datetime.fromtimestamp((stat.mtime_ns or 0) // 1000 / 1e6, UTC)
 
@@ -105,7 +106,7 @@ class Browsing(BaseFileSystem):
         refresh: bool = False,
         **kwargs: Any,
     ) -> list[Any]:
-        _refuse_versions(kwargs)
+        _check_listing_options(kwargs)
         self._refresh(path, refresh)
         name, revision = self._locate(path)
         if revision:
@@ -124,7 +125,7 @@ class Browsing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         check_depth(maxdepth)
-        _refuse_versions(kwargs)
+        _check_listing_options(kwargs)
         top = self._strip_protocol(path)
         found = self._names.find(top, maxdepth, prefix, has_slash(path), refresh)
         return _answer([s for s in found if not s.is_dir or (withdirs and _has_name(s))], detail)
@@ -139,7 +140,7 @@ class Browsing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         check_depth(maxdepth)
-        _refuse_versions(kwargs)
+        _check_listing_options(kwargs)
         pattern, revision = self._locate(path)
         if revision is None and has_magic(pattern):
             found = self._names.glob(pattern, maxdepth, has_slash(path), refresh)
@@ -222,7 +223,7 @@ class Browsing(BaseFileSystem):
     def invalidate_cache(self, path: Any = None) -> None:
         """Ask the store again about `path` and all below it. Unchanged files keep their blocks."""
         name = self._strip_protocol(path) if path else None
-        if name is not None and self._store.is_known_file(name):
+        if name is not None and not has_slash(path) and self._store.is_known_file(name):
             self._store.forget(name)
         else:
             self._store.forget_all()
@@ -253,6 +254,7 @@ class Browsing(BaseFileSystem):
     def _stat(
         self, path: Any, options: Info | None = None, refresh: bool = False, complete: bool = False
     ) -> FileStat:
+        check_call_options(options or {})
         self._refresh(path, refresh, options)
         name, revision = self._locate(path, options or {})
         return self._names.info(name, revision, complete, has_slash(path))

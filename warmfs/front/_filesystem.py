@@ -1,5 +1,6 @@
 """fsspec's ways to create directories, and to copy, move and remove."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,12 +12,14 @@ from fsspec.utils import isfilelike, stringify_path
 
 from warmfs.errors import os_error
 from warmfs.front import _changes
-from warmfs.front._base import has_slash
+from warmfs.front._base import check_call_options, has_slash
 from warmfs.front._namespace import bulk
 from warmfs.front._peers import PeerMethods
-from warmfs.front._reading import check_read_options
-from warmfs.front._transfer import Transfer, stream
+from warmfs.front._transfer import REVISION_OPTIONS, Transfer, stream
+from warmfs.front._unwinding import fsspec_is_unwinding
 from warmfs.plugins import Capability, FileStat
+
+_log = logging.getLogger("warmfs.write")
 
 _IN_FLIGHT = 32
 
@@ -59,6 +62,7 @@ class SyncFileSystem(PeerMethods):
         _changes.remove_directory(self._names, self._strip_protocol(path))
 
     def rm_file(self, path: Any, **kwargs: Any) -> None:
+        check_call_options(kwargs)
         if has_slash(path):
             self._stat(path)
             raise os_error(EISDIR, str(path))
@@ -73,6 +77,7 @@ class SyncFileSystem(PeerMethods):
         """
         paths = list(path) if isinstance(path, list | tuple | set) else [path]
         self._store.require(Capability.WRITE, "deleting")
+        check_call_options(kwargs)
         for given in paths:
             if not stringify_path(given) or self._strip_protocol(given) == self._store.backend.root:
                 raise ValueError(f"refusing to remove {given!r}: name what is to go")
@@ -150,8 +155,7 @@ class SyncFileSystem(PeerMethods):
             with self.open(rpath, "rb", **kwargs) as reader:
                 stream(reader, outfile.write, callback or DEFAULT_CALLBACK, threading.Event())
         else:
-            check_read_options(kwargs)
-            Transfer(self, self._local(), {}, callback).copy_path(rpath, lpath, kwargs)
+            self._download(kwargs, callback).copy_path(rpath, lpath)
 
     def get(
         self,
@@ -163,11 +167,7 @@ class SyncFileSystem(PeerMethods):
         **kwargs: Any,
     ) -> None:
         """Download in parallel. Each local file appears whole or not at all."""
-        check_read_options(kwargs)
-        if kwargs.get("generation") or kwargs.get("version_id"):
-            self.get_file(rpath, lpath, callback, **kwargs)
-            return
-        Transfer(self, self._local(), {}, callback).copy(rpath, lpath, recursive, maxdepth)
+        self._download(kwargs, callback).copy(rpath, lpath, recursive, maxdepth)
 
     def put_file(
         self, lpath: Any, rpath: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
@@ -183,7 +183,15 @@ class SyncFileSystem(PeerMethods):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> None:
+        if fsspec_is_unwinding():
+            _log.warning("%r was closed by an exception, so nothing was written", rpath)
+            return
         Transfer(self._local(), self, kwargs, callback).copy(lpath, rpath, recursive, maxdepth)
+
+    def _download(self, kwargs: Mapping[str, Any], callback: Callback) -> Transfer:
+        check_call_options(kwargs)
+        revision = {key: kwargs.get(key) for key in REVISION_OPTIONS}
+        return Transfer(self, self._local(), revision, callback)
 
     def _transfer_to(self, path: Any, kwargs: Mapping[str, Any], callback: Callback) -> Transfer:
         options, target = dict(kwargs), self._owner_of(path)

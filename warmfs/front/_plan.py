@@ -5,7 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fsspec.utils import common_prefix
@@ -38,6 +38,8 @@ class Planner:
     """Ask the store afresh, since what is deleted must be what was copied. As with the shell's
     `mv`, a directory that is named goes whole."""
     ignore_missing: bool = False
+    revision: Mapping[str, Any] = field(default_factory=dict)
+    """The keywords that ask for a kept version of the source."""
 
     @property
     def same_store(self) -> bool:
@@ -47,8 +49,9 @@ class Planner:
         if is_list(targets):
             recurse = is_list(sources)
             if not recurse:
-                found = self._expand(sources).entries
-                sources = [stat.path for stat in found if self.recursive or not stat.is_dir]
+                found = self._expand(sources)
+                paths = [s.path for s in found.entries if self.recursive or not s.is_dir]
+                sources = [sources] if found.revision else paths
             if len(sources) != len(targets):
                 raise ValueError(f"got {len(sources)} sources and {len(targets)} targets")
             named = list(zip(sources, targets, strict=True))
@@ -66,9 +69,9 @@ class Planner:
         self._check(pairs)
         return pairs
 
-    def pair(self, source: Any, target: Any, options: Mapping[str, Any] = {}) -> Pair:
+    def pair(self, source: Any, target: Any) -> Pair:
         """One file or directory, to exactly that name."""
-        path, revision = self.source._locate(source, options)
+        path, revision = self.source._locate(source, self.revision)
         if self.moving:
             self.source._store.forget(path, revision)
         stat = self.source._names.info(path, revision, slash=has_slash(source))
@@ -95,6 +98,29 @@ class Planner:
             and self._real(pair.source.path) == self._real(pair.target)
         )
 
+    def check_move(self, pair: Pair) -> None:
+        """Refuse a pair where removing the source would take the copy with it."""
+        stat, path = pair.source, pair.source.path
+        if pair.revision:
+            raise ValueError("a kept version cannot be moved: copy it")
+        if self.same_store:
+            if stat.is_dir and pair.target.startswith(join(path, "")):
+                raise ValueError(f"cannot move {path!r} into itself, to {pair.target!r}")
+        elif path == pair.target and not stat.is_dir and self._looks_the_same(path):
+            raise ValueError(f"cannot move {path!r}: both stores seem to hold that very file")
+
+    def _looks_the_same(self, path: str) -> bool:
+        """One store can have several addresses, such as a private and a public one."""
+
+        def look(fs: Writing) -> tuple[str, int | None] | None:
+            fs._store.forget(path)
+            stat = fs._names.find_file(path, complete=True)
+            return (stat.version, stat.mtime_ns) if stat else None
+
+        with suppress(PermissionError):
+            return (there := look(self.target)) is not None and there == look(self.source)
+        return False
+
     def _real(self, path: str) -> str:
         """Links give a local file any number of names."""
         return os.path.realpath(path) if self.target._store.name == "file" else path
@@ -109,7 +135,9 @@ class Planner:
         return [pair for part in parts for pair in part]
 
     def _expand(self, source: Any) -> Expansion:
-        found = self.source._expand(source, self.recursive, self.maxdepth, self.moving)
+        found = self.source._expand(
+            source, self.recursive, self.maxdepth, self.moving, self.revision
+        )
         if self.moving and not (self.recursive or found.globbed) and found.entries[0].is_dir:
             return self.source._expand(source, True, self.maxdepth, True)
         return found

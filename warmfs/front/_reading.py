@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from warmfs.front._base import check_call_options
 from warmfs.front._browsing import Browsing
 from warmfs.front._namespace import bulk
 from warmfs.front._ranges import Bounds, read_slices
@@ -11,22 +12,13 @@ from warmfs.plugins import Capability
 
 _IN_FLIGHT = 64
 
-# Options that decide whose bytes these are. They belong to the filesystem, which is cached by them.
-_IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
-
-
-def check_read_options(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if value is not None and any(word in name.lower() for word in _IDENTITY_WORDS):
-            raise ValueError(f"{name} is not supported for one read: give it to the filesystem")
-
 
 class Reading(Browsing):
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
         """`content[start:end]`, of one version."""
-        check_read_options(kwargs)
+        check_call_options(kwargs)
         return read_slices(self._store, *self._locate(path, kwargs), [(start, end)])[0]
 
     def cat(
@@ -74,7 +66,7 @@ class Reading(Browsing):
         """Each `content[start:end]`. Those of one file are of one version, and neighbours share
         a request whatever `max_gap` says."""
         _check_on_error(on_error, "raise", "return")
-        check_read_options(kwargs)
+        check_call_options(kwargs)
         if isinstance(paths, str):
             raise TypeError("paths must be a list")
         starts, ends = (

@@ -17,13 +17,15 @@ class Transaction(fsspec.transaction.Transaction):
         self._depth = 0
 
     def __enter__(self) -> "Transaction":
+        if not self._depth and self.fs._intrans:
+            self._depth = 1  # `start_transaction` opened it, and `end_transaction` ends it.
         self._depth += 1
         self.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self._depth -= 1
-        if not self._depth:
+        if self._depth <= 0:
             self.complete(commit=kind is None)
 
     def start(self) -> None:
@@ -31,8 +33,9 @@ class Transaction(fsspec.transaction.Transaction):
 
     def complete(self, commit: bool = True) -> None:
         # One that is already discarded failed in plain sight, and its owner chose to go on.
-        files = [file for file in self.files if not file.discarded]
+        files = [file for file in self.files if file.dropped or not file.discarded]
         self.files.clear()
+        self._depth = 0
         self.fs._intrans, self.fs._transaction = False, None
         try:
             if commit:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,14 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 
 from warmfs.errors import UnsupportedError
 from warmfs.front import _changes
-from warmfs.front._namespace import bulk, join
+from warmfs.front._namespace import bulk
 from warmfs.front._plan import Pair, Planner, is_list
 from warmfs.front._ranges import restarting
 from warmfs.front._writer import denial_as_error
 from warmfs.front._writing import HINTS, Writing, check_mode
 from warmfs.plugins import Capability, FileStat, WriteRequest
+
+REVISION_OPTIONS = ("generation", "version_id")
 
 _CHUNK = 4 * 1024 * 1024
 _FILES_IN_FLIGHT = 32
@@ -49,17 +52,19 @@ class Transfer:
         options: Mapping[str, Any],
         callback: Callback | None,
     ) -> None:
-        """`options` are keywords for writing each target, `mode` among them."""
+        """`options` are keywords for writing each target, `mode` among them, and those that name
+        a revision of the source."""
         target._store.require(Capability.WRITE, "writing")
         self._source, self._target = source, target
         self._callback = callback or DEFAULT_CALLBACK
         self._options = {key: value for key, value in options.items() if key not in HINTS}
         self._mode = check_mode(self._options.pop("mode", "overwrite"))
+        revision = {key: self._options.pop(key, None) for key in REVISION_OPTIONS}
         self._plain = self._mode == "overwrite" and not self._options
         self._deferred = target._intrans
         self._stop = threading.Event()
         self._large = threading.Semaphore(_LARGE_FILES_IN_FLIGHT)
-        self._planner = Planner(source, target)
+        self._planner = Planner(source, target, revision=revision)
         same_caller = source._store.identity == target._store.identity
         inside = self._planner.same_store and same_caller
         self._server_side = target._store.capabilities if inside else Capability.NONE
@@ -73,12 +78,14 @@ class Transfer:
         ignore_missing: bool = False,
     ) -> None:
         """The callback counts files, and each of its branches the bytes of one."""
-        planner = Planner(self._source, self._target, recursive, maxdepth, False, ignore_missing)
+        planner = replace(
+            self._planner, recursive=recursive, maxdepth=maxdepth, ignore_missing=ignore_missing
+        )
         self._copy_all(planner.plan(sources, targets), ignore_missing)
 
-    def copy_path(self, source: Any, target: Any, options: Mapping[str, Any] = {}) -> None:
+    def copy_path(self, source: Any, target: Any) -> None:
         """One file or directory to exactly that name. The callback counts its bytes."""
-        pair = self._planner.pair(source, target, options)
+        pair = self._planner.pair(source, target)
         self._make_directories([pair])
         if not pair.source.is_dir:
             self._copy_file(pair, self._callback)
@@ -86,15 +93,15 @@ class Transfer:
     def move(self, sources: Any, targets: Any, recursive: bool, maxdepth: int | None) -> None:
         self._source._store.require(Capability.WRITE, "moving")
         self._deferred = False  # The sources go at once, so the targets cannot wait.
-        planner = Planner(self._source, self._target, recursive, maxdepth, moving=True)
+        planner = replace(self._planner, recursive=recursive, maxdepth=maxdepth, moving=True)
         if not (is_list(sources) or is_list(targets)) and maxdepth is None:
-            found = self._source._expand(sources, False, None, fresh=True)
+            found = self._source._expand(sources, False, None, True, planner.revision)
             named = not (found.globbed or found.revision)
             if named and self._move_whole(found.entries[0], sources, targets):
                 return
         pairs = [pair for pair in planner.plan(sources, targets) if not planner.is_itself(pair)]
-        if any(pair.revision for pair in pairs):
-            raise ValueError("a kept version cannot be moved: copy it")
+        for pair in pairs:
+            planner.check_move(pair)
         if self._can_rename:
             self._make_directories([pair for pair in pairs if not pair.source.is_link])
             pairs = [p for p in pairs if _is_real_directory(p.source) or not self._rename(p)]
@@ -203,8 +210,7 @@ class Transfer:
         pair = Pair(stat, planner.destination(stat.is_dir, stat.path, source, target))
         if planner.is_itself(pair):
             return True
-        if stat.is_dir and pair.target.startswith(join(stat.path, "")):
-            raise ValueError(f"cannot move {stat.path!r} into itself, to {pair.target!r}")
+        planner.check_move(pair)
         if not self._can_rename or (stat.is_dir and self._target._names.find_info(pair.target)):
             return False  # Two directories are merged file by file.
         return self._rename(pair)

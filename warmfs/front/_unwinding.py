@@ -24,10 +24,27 @@ def unclean_caller() -> Caller | None:
     while frame:
         if _is_finaliser(frame):
             return Caller("finaliser", id(frame))
-        if handling and frame.f_code.co_code[frame.f_lasti] == _WITH_EXCEPT_START:
+        if handling and _is_unwinding(frame):
             return Caller("exception", id(frame))
         frame = frame.f_back
     return None
+
+
+def fsspec_is_unwinding() -> bool:
+    """Whether nothing but fsspec stands between the caller and a `with` that an exception leaves.
+
+    That is how `simplecache::` uploads the half that it has, as if it were a whole file.
+    """
+    frame = sys._getframe(1).f_back if sys.exception() else None
+    while frame and not _is_unwinding(frame):
+        if not frame.f_globals.get("__name__", "").startswith("fsspec."):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_unwinding(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == _WITH_EXCEPT_START
 
 
 def _is_finaliser(frame: FrameType) -> bool:

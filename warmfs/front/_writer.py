@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from warmfs.errors import WriteDeniedError
@@ -130,7 +130,7 @@ class WriteFile(io.BufferedIOBase):
         self._count = 0
         self._failure: BaseException | None = None
         self._collected = False
-        self.discarded = False
+        self.discarded = self.dropped = False
         self._lock = threading.RLock()  # Threads may share a handle, and not a backend's writer.
         self._opened_under = unclean_caller()
         self._upload = _Upload(store, request)
@@ -198,11 +198,15 @@ class WriteFile(io.BufferedIOBase):
         self.discarded |= self._upload.writer is not None or not self.closed
         with nullcontext() if self._upload.inherited else self._lock:
             self._upload.abort()
+            with suppress(Exception):  # Left open, a compressor complains when it is collected.
+                self._out.close()
         super().close()
 
     def check_complete(self) -> None:
         """Raise unless the file was closed with all its data in order."""
         self._check_usable()
+        if self.dropped:
+            raise OSError(f"{self.path!r} was never closed, so it may be incomplete")
         if not self.closed:
             raise OSError(f"{self.path!r} is still open, so it may be incomplete")
 
@@ -242,7 +246,7 @@ class WriteFile(io.BufferedIOBase):
         if self._upload.writer is None or self._upload.inherited:
             self.discard()
             return
-        self.discarded = True
+        self.discarded = self.dropped = True
         super().close()
         # A finaliser can interrupt code that holds a lock which aborting needs. On a thread of
         # its own, the abort then merely waits.

@@ -10,9 +10,9 @@ from fsspec.compression import compr
 from fsspec.core import get_compression
 
 from warmfs.errors import UnsupportedError, changed, os_error
-from warmfs.front._base import has_slash
+from warmfs.front._base import check_call_options, has_slash
 from warmfs.front._namespace import bulk
-from warmfs.front._reading import Reading, check_read_options
+from warmfs.front._reading import Reading
 from warmfs.front._writer import WriteFile
 from warmfs.plugins import Capability, WriteRequest
 
@@ -75,9 +75,10 @@ class Writing(Reading):
         **kwargs: Any,
     ) -> Any:
         if "r" in mode:
-            check_read_options(kwargs)
+            conditions = kwargs.pop("if_version", None), kwargs.pop("if_generation_match", None)
+            expected = conditions[0] or conditions[1]
+            check_call_options(kwargs)
             name, revision = self._locate(path, kwargs)
-            expected = kwargs.get("if_version") or kwargs.get("if_generation_match")
             if expected is not None:
                 self._store.forget(name, revision)
             reader = self._open_reader(name, revision)

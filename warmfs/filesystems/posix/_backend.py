@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,6 +28,8 @@ from warmfs.plugins import (
 
 # Programs delete and move files that they themselves keep locked, so these wait only so long.
 _COURTESY_SECONDS = 1.0
+# Write options that are meant for an object store are ignored, but for identity and encryption.
+_SENSITIVE = re.compile("crypt|kms|^sse|credential|token", re.IGNORECASE)
 
 
 class PosixBackend(Backend):
@@ -87,6 +90,9 @@ class PosixBackend(Backend):
         self._reader.read(request, sink)
 
     def open_writer(self, request: WriteRequest) -> PosixWriter:
+        for name, value in request.options.items():
+            if value is not None and _SENSITIVE.search(name):
+                raise ValueError(f"local files have no option {name!r}")
         self._make_parents(request.path)
         return PosixWriter(request, self.retry.deadline)
 

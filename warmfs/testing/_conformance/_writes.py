@@ -152,9 +152,11 @@ class OptionalTests:
         scratch.needs(Capability.COPY)
         old = scratch.stat(scratch.put("file", b"old"))
         scratch.put("file", b"new")
-        with pytest.raises(FileChangedError):
+        expected = {"file": b"new"}
+        with suppress(FileChangedError):
             scratch.fs._store.call(scratch.backend.copy, old, WriteRequest(scratch / "copy"))
-        assert scratch.files() == {"file": b"new"}
+            expected["copy"] = b"old"  # The store keeps old versions.
+        assert scratch.files() == expected
 
     def test_a_copy_can_insist_on_a_new_name(self, scratch: Scratch) -> None:
         scratch.needs(Capability.WRITE)

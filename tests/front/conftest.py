@@ -1,0 +1,1 @@
+from tests.stores import object_store, store, stores  # noqa: F401
