@@ -1,0 +1,160 @@
+"""The functions that create, copy, rename and remove. None of them reads a name as a pattern."""
+
+import errno
+import os
+from contextlib import suppress
+from functools import partial
+
+from warmfs.errors import UnsupportedError, not_found, os_error
+from warmfs.front import _changes
+from warmfs.front._transfer import Transfer
+from warmfs.gfile._paths import Located, Path, locate, text
+from warmfs.gfile._translate import recast, translated
+from warmfs.gfile.errors import InvalidArgumentError
+from warmfs.plugins import Capability
+
+
+@translated
+def mkdir(path: Path) -> None:
+    """Create a directory, unless its name is taken. Only a real directory needs its parent."""
+    if not text(path):
+        return
+    place = locate(path)
+    if not place.has_directories:
+        _mark(place)
+        return
+    with suppress(FileExistsError):
+        place.fs.mkdir(place.path, create_parents=False)
+
+
+@translated
+def makedirs(path: Path) -> None:
+    """Create a directory and those above it, unless they exist."""
+    if not text(path):
+        return
+    place = locate(path)
+    if place.has_directories:
+        with suppress(FileExistsError):
+            place.fs.makedirs(place.path, exist_ok=True)
+    found = place.find(fresh=True)
+    if found and not found.is_dir:
+        raise os_error(errno.ENOTDIR, text(path))
+    if not found and not place.has_directories:
+        _mark(place)
+
+
+def _mark(place: Located) -> None:
+    """Keep a directory of objects alive while it is empty, if the store can."""
+    store = place.fs._store
+    store.require(Capability.WRITE, "creating directories")
+    if place.find(fresh=True) or Capability.MARKERS not in store.capabilities:
+        return
+    if place.is_bucket:  # A slip of the finger must not create one.
+        raise not_found(place.path)
+    with suppress(FileExistsError):
+        _changes.make_directory(store, place.path, {})
+
+
+@translated
+def remove(path: Path) -> None:
+    """Remove a file or a link."""
+    place = locate(path)
+    place.fs.rm_file(place.path)
+
+
+@translated
+def rmtree(path: Path) -> None:
+    """Remove a file, a link, or a directory with all it holds. A bucket is emptied, and stays."""
+    place = locate(path)
+    if place.path == place.fs._store.backend.root:
+        raise ValueError(f"refusing to remove {text(path)!r}: name what is to go")
+    found = place.find(fresh=True)
+    if found is None:
+        raise not_found(text(path))
+    unlisted: _changes.Failures = []
+    entries = [found]
+    if not found.is_link:
+        entries = place.fs._names.find(
+            place.path,
+            slash=text(path).endswith("/") and not place.has_directories,
+            fresh=True,
+            on_error=lambda *failure: unlisted.append(failure),
+        )
+    if not entries:
+        raise not_found(text(path))
+    if place.is_bucket:
+        entries = [entry for entry in entries if entry.path != place.path]
+    _changes.remove_all(place.fs._names, entries, [], unlisted)
+
+
+@translated
+def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
+    """Copy a file to exactly `dst`, in any store. It appears whole or not at all."""
+    source, target = locate(src), locate(dst)
+    existing = None
+    with suppress(PermissionError):  # One who may only create objects can still upload.
+        existing = target.find(fresh=True)
+    if existing and not overwrite:
+        raise os_error(errno.EEXIST, text(dst))
+    found = source.stat()
+    if existing and existing.is_dir:
+        raise os_error(errno.EISDIR, text(dst))
+    _require_parent(target)
+    if found.is_dir:
+        raise recast(os_error(errno.EISDIR, text(src)), InvalidArgumentError)
+    mode = {} if overwrite else {"mode": "create"}
+    Transfer(source.fs, target.fs, mode, None).copy_path(source.path, target.path)
+    if source.is_local and target.is_local and not existing:
+        _copy_permissions(source.path, target.path)
+
+
+def _require_parent(place: Located) -> None:
+    """A transfer would create the directories that are missing."""
+    if place.has_directories:
+        parent = place.path.rpartition("/")[0] or place.fs._store.backend.root
+        place.fs._names.info(parent, slash=True)
+
+
+def _copy_permissions(source: str, target: str) -> None:
+    """Less the umask, which the new file shows: reading that directly would race with threads."""
+    with suppress(OSError):  # Some mounts have no permissions.
+        allowed = os.stat(target).st_mode & 0o666
+        os.chmod(target, os.stat(source).st_mode & (allowed | (allowed & 0o444) >> 2))
+
+
+@translated
+def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
+    """Give a file or a directory the name `dst`, within one store.
+
+    An object store copies everything, and only then removes the sources.
+    """
+    source, target = locate(src), locate(dst)
+    store = source.fs._store
+    if store.endpoint != target.fs._store.endpoint:
+        raise UnsupportedError(f"{text(src)!r} and {text(dst)!r} are in different stores: copy it")
+    existing = target.find(fresh=True)
+    if existing and not overwrite:
+        raise os_error(errno.EEXIST, text(dst))
+    _require_parent(source)  # The order in which rename(2) finds fault.
+    _require_parent(target)
+    if source.is_local:
+        step = partial(store.backend.rename, source.path, target.path)
+        _changes.change_once(store, step, FileNotFoundError, source.path, target.path)
+        return
+    found = source.find(fresh=True)
+    if found is None:
+        raise not_found(text(src))
+    if source.path == target.path:
+        return
+    if source.is_bucket or source.path == store.backend.root:
+        raise ValueError(f"{text(src)!r} cannot be renamed: name what is in it")
+    if found.is_dir and target.path.startswith(source.path + "/"):
+        raise ValueError(f"cannot move {text(src)!r} into itself, to {text(dst)!r}")
+    if existing and existing.is_dir != found.is_dir:
+        raise os_error(errno.EISDIR if existing.is_dir else errno.ENOTDIR, text(dst))
+    if existing and existing.is_dir and target.children():
+        raise os_error(errno.ENOTEMPTY, text(dst))
+    # A store that can rename does so only for a plain overwrite.
+    plain = overwrite or found.is_dir or Capability.RENAME in store.capabilities
+    transfer = Transfer(source.fs, target.fs, {} if plain else {"mode": "create"}, None)
+    transfer.move([source.path], [target.path], found.is_dir, None)

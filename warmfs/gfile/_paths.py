@@ -1,0 +1,71 @@
+"""From a gfile path to a filesystem and its own path."""
+
+import errno
+import os
+import posixpath
+import re
+from typing import NamedTuple
+
+from warmfs.errors import not_found
+from warmfs.front._schemes import WarmFileSystem, filesystem
+from warmfs.plugins import FileStat
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class Located(NamedTuple):
+    fs: WarmFileSystem
+    path: str
+
+    @property
+    def is_local(self) -> bool:
+        return self.fs.scheme == "file"
+
+    @property
+    def has_directories(self) -> bool:
+        return self.fs._names.real_directories
+
+    @property
+    def is_bucket(self) -> bool:
+        return self.fs.scheme in ("gs", "s3") and "/" not in self.path
+
+    def stat(self, complete: bool = False) -> FileStat:
+        return self.fs._names.info(self.path, complete=complete)
+
+    def find(self, fresh: bool = False, directory: bool = False) -> FileStat | None:
+        """None if nothing is there. A file hides a directory of its name, unless `directory`."""
+        if fresh:
+            self.fs._store.forget(self.path)
+        try:
+            return self.fs._names.find_info(self.path, slash=directory)
+        except OSError as error:
+            if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+                return None
+            raise
+
+    def children(self, prefix: str = "") -> list[tuple[str, FileStat]]:
+        """The bare names in a directory, sorted. Empty or an error if it is not one."""
+        top = self.path if self.path.endswith("/") or not self.path else self.path + "/"
+        entries = self.fs._names._list(self.path, prefix, False, False)
+        entries = self.fs._names._children(self.path, entries, False)
+        return [(entry.path.removeprefix(top), entry) for entry in entries]
+
+
+def text(path: Path) -> str:
+    return os.fsdecode(path)
+
+
+def locate(path: Path) -> Located:
+    """As in TensorFlow, a local path is cleaned by its spelling alone, and "~" is just a name."""
+    name = text(path)
+    match = URL.match(name)
+    fs = filesystem(match[1] if match else "file")
+    if fs.scheme == "file":
+        name = name[match.end() :] if match else name
+        if not name:
+            raise not_found(name)  # To the filesystem, it would be the working directory.
+        name = posixpath.normpath(name)
+        name = name if name.startswith("/") else f"./{name}"
+    return Located(fs, fs._strip_protocol(name))
