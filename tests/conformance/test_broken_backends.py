@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -146,9 +147,7 @@ class Subject(warmfs.testing.BackendConformance):
         return {"database": tmp_path / "files.db"}
 
 
-class TestReadOnly(Subject):
-    """What it lacks is skipped, and the rest passes."""
-
+class ReadOnlySubject(Subject):
     backend = ReadOnly
 
     @pytest.fixture
@@ -161,21 +160,28 @@ class TestReadOnly(Subject):
         return put
 
 
-def test_each_flaw_is_caught(tmp_path):
-    module = tmp_path / "test_flaws.py"
-    lines = ["import tests.conformance.test_broken_backends as flaws"]
-    for flaw in (Sound, *CAUGHT_BY):
-        name = flaw.__name__
-        lines.append(f"class Test{name}(flaws.Subject): backend = flaws.{name}")
-    module.write_text("\n".join(lines))
-    flawed = [f"Test{flaw.__name__}::{test}" for flaw, test in CAUGHT_BY.items()]
-    sound = [f"Test{Sound.__name__}::{test}" for test in CAUGHT_BY.values()]
+def run_suite(folder, classes, tests=("",)):
+    """What pytest prints. `classes` are lines of a test module."""
+    module = folder / "test_subjects.py"
+    module.write_text("\n".join(["import tests.conformance.test_broken_backends as m", *classes]))
     process = start_script(
         "import pytest; pytest.main(sys.argv[1:])",
-        *("-c", os.devnull, "--rootdir", tmp_path, "-q", "-rf", "--tb=no"),
-        *(f"{module}::{test}" for test in flawed + sound),
+        *("-c", os.devnull, "--rootdir", folder, "-q", "-rfEs", "--tb=no"),
+        *(f"{module}{test}" for test in tests),
     )
-    out, err = process.communicate(timeout=170)
+    return "".join(process.communicate(timeout=170))
+
+
+def test_each_flaw_is_caught(tmp_path):
+    names = [backend.__name__ for backend in (Sound, *CAUGHT_BY)]
+    classes = [f"class Test{name}(m.Subject): backend = m.{name}" for name in names]
+    flawed = [f"::Test{flaw.__name__}::{test}" for flaw, test in CAUGHT_BY.items()]
+    out = run_suite(tmp_path, classes, flawed + [f"::TestSound::{t}" for t in CAUGHT_BY.values()])
     failed = [line.split()[1] for line in out.splitlines() if line.startswith("FAILED")]
-    assert sorted(name.partition("::")[2] for name in failed) == sorted(flawed), out + err
+    assert sorted(name.partition(".py")[2] for name in failed) == sorted(flawed), out
     assert "11 passed, 3 skipped" in out
+
+
+def test_a_read_only_backend_passes_what_it_declares(tmp_path):
+    out = run_suite(tmp_path, ["class TestReadOnly(m.ReadOnlySubject): pass"])
+    assert re.search(r"^[5-9]\d passed, \d+ skipped in", out, re.MULTILINE), out

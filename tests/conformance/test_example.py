@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, run_script
+from tests.support import ROOT, run_script, start_script
 
 EXAMPLE = ROOT / "examples/warmfs-sqlite"
 
@@ -43,7 +43,9 @@ def test_it_passes_the_suite_and_skips_only_what_it_does_not_declare(site, tmp_p
     module = shutil.copy(EXAMPLE / "test_sqlite.py", tmp_path)
     arguments = [module, "-c", os.devnull, "--rootdir", tmp_path, "-q", "-rs"]
     script = "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    lines = run_script(script, *arguments, PYTHONPATH=site).splitlines()
+    process = start_script(script, *arguments, PYTHONPATH=site)
+    lines = process.communicate(timeout=170)[0].splitlines()
+    assert process.returncode == 0, lines
     skipped = {line.split(": ")[-1].split()[0] for line in lines if line.startswith("SKIPPED")}
     assert skipped == {
         *("APPEND", "MARKERS", "RECURSIVE_LIST", "REVISIONS", "COPY", "RENAME"),

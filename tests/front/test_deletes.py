@@ -84,7 +84,25 @@ def test_many_files_go_in_batches(object_store):
     store.fill({f"d/{number}": b"" for number in range(101)})
     store.fs.rm(store / "d", recursive=True)
     requests = store.requests()
-    assert (requests.count("batch"), requests.count("list"), store.names()) == (1, 1, [])
+    assert (requests.count("batch"), store.names()) == (1, [])
+    assert requests.count("list") == (2 if store.scheme == "s3" else 1)
+
+
+def test_names_that_a_store_hides_beneath_a_file_go_too(stores, monkeypatch):
+    """As MinIO does."""
+    store = stores("s3")
+    store.fill({"d/p": b"", "d/p/q": b"", "d/p/q/r": b"", "d2": b""})
+    real = store.fs._store.backend.list
+
+    def hiding(request):
+        page = real(request)
+        covers = tuple(store / f"{name}/" for name in store.names())
+        return page._replace(entries=[s for s in page.entries if not s.path.startswith(covers)])
+
+    monkeypatch.setattr(store.fs._store.backend, "list", hiding)
+    assert store.fs.find(store / "d") == [store / "d/p"]
+    store.fs.rm(store / "d", recursive=True)
+    assert store.names() == ["d2"]
 
 
 def test_a_bucket_goes_only_if_it_is_named(object_store):

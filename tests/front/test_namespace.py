@@ -279,3 +279,32 @@ def test_no_answer_depends_on_what_was_asked_before(store):
             fs.find(store.top)
         for question in random.Random(seed).sample(questions, len(questions)):
             assert answer(*question) == cold[question], question
+
+
+def test_fsspecs_aliases_and_conveniences(store, tmp_path):
+    fs = store.fs
+    fs.write_text(store / "a", "one\ntwo\n")
+    fs.write_bytes(store / "b", b"123")
+    assert (fs.head(store / "b", 2), fs.tail(store / "b", 2)) == (b"12", b"23")
+    assert fs.read_block(store / "a", 0, 2, delimiter=b"\n") == b"one\n"
+    fs.cp(store / "a", store / "c")
+    fs.rename(store / "c", store / "d")
+    fs.move(store / "d", store / "e")
+    fs.download(store / "e", tmp_path / "e")
+    fs.upload(tmp_path / "e", store / "f")
+    fs.delete(store / "e")
+    assert (fs.read_text(store / "f"), fs.lexists(store / "e")) == ("one\ntwo\n", False)
+    assert [info["size"] for info in fs.listdir(store.top)] == [8, 3, 8]
+    assert (fs.disk_usage(store.top), fs.stat(store / "b")["size"]) == (19, 3)
+    assert fs.tree(store.top).split()[-1] == "f"
+
+
+def test_a_mapper(store):
+    mapper = store.fs.get_mapper(store / "m", create=True)
+    mapper["a/b"] = b"1"
+    mapper.setitems({"c": b"2", "d": b"3"})
+    del mapper["d"]
+    assert (dict(mapper), "a" in mapper, mapper.get("d")) == ({"a/b": b"1", "c": b"2"}, False, None)
+    assert mapper.getitems(["c", "d"], on_error="omit") == {"c": b"2"}
+    mapper.clear()
+    assert store.names() == []

@@ -145,6 +145,12 @@ def test_a_kept_version_in_the_path(object_store, versions, tmp_path):
     assert store.get("f") == fs.cat(store / "f") == b"first"
 
 
+@pytest.mark.parametrize("name", ["generation", "version_id", "if_version", "if_generation_match"])
+def test_a_version_is_not_taken_for_a_storage_option(store, name):
+    with pytest.raises(ValueError, match="not a storage option"):
+        fsspec.open(store.url("f"), "wb", **{name: "1"}, **store.options)
+
+
 def test_local_files_have_no_kept_versions():
     with pytest.raises(UnsupportedError, match="version_aware"):
         warmfs.filesystem("file", version_aware=True)

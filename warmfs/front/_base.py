@@ -28,6 +28,7 @@ _SECRET_WORDS = ("token", "secret", "key", "password", "credential")
 # Options that decide whose bytes these are. They belong to the filesystem, which is cached by them.
 _IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
 _CONDITIONS = ("if_version", "if_generation_match")
+REVISION_OPTIONS = ("generation", "version_id")
 
 
 class Expansion(NamedTuple):
@@ -81,6 +82,9 @@ class BaseFileSystem(AbstractFileSystem):
         deadline = _optional_seconds("timeout", timeout)
         if deadline == 0:
             raise ValueError("timeout=0: expected a time above zero")
+        for name in (*_CONDITIONS, *REVISION_OPTIONS):
+            if options.get(name) is not None:
+                raise ValueError(f"{name} is not a storage option: give it to fs.open")
         options = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
         name, backend, capabilities = self._connect(options)
         self._store = Store(

@@ -130,6 +130,27 @@ def remove_all(
         raise DeleteError(len(left), len(kept), [*left, *kept.items()])
 
 
+def remove_uncovered(names: Namespace, removed: Sequence[FileStat]) -> None:
+    """MinIO lists "p/q" only once the file "p" is gone, so look at the removed trees again."""
+    directories = {stat.path for stat in removed if stat.is_dir}
+    tops = sorted(path for path in directories if path.rpartition("/")[0] not in directories)
+
+    def below_now(top: str) -> list[FileStat]:
+        with suppress(FileNotFoundError):  # The bucket went too.
+            return names.descend(top, fresh=True)
+        return []
+
+    # Only what lay beneath a removed file counts, or a busy writer could keep this going.
+    while covers := {stat.path for stat in removed if not stat.is_dir}:
+        found = [stat for part in bulk.map(below_now, tops, _IN_FLIGHT) for stat in part]
+        removed = [
+            stat
+            for stat in found
+            if not covers.isdisjoint(ancestors(stat.path + "/" * stat.is_dir))
+        ]
+        remove_all(names, removed, [], [])
+
+
 def _is_stored(names: Namespace, directory: FileStat) -> bool:
     """Whether there is something to remove: a real directory, a marker or a bucket."""
     if names.real_directories:

@@ -12,10 +12,10 @@ from fsspec.utils import isfilelike, stringify_path
 
 from warmfs.errors import os_error
 from warmfs.front import _changes
-from warmfs.front._base import check_call_options, has_slash
+from warmfs.front._base import REVISION_OPTIONS, check_call_options, has_slash
 from warmfs.front._namespace import bulk
 from warmfs.front._peers import PeerMethods
-from warmfs.front._transfer import REVISION_OPTIONS, Transfer, stream
+from warmfs.front._transfer import Transfer, stream
 from warmfs.front._unwinding import fsspec_is_unwinding
 from warmfs.plugins import Capability, FileStat
 
@@ -103,6 +103,8 @@ class SyncFileSystem(PeerMethods):
         parts = map(expand, paths) if alone else bulk.map(expand, paths, _IN_FLIGHT)
         entries = [stat for part in parts for stat in part]
         _changes.remove_all(self._names, entries, refused, unlisted)
+        if recursive and maxdepth is None and self._is_s3:
+            _changes.remove_uncovered(self._names, entries)
 
     def cp_file(
         self, path1: Any, path2: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any

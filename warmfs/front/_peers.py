@@ -4,6 +4,7 @@ import shutil
 from typing import Any
 from urllib.parse import quote
 
+from warmfs.front._base import REVISION_OPTIONS
 from warmfs.front._writer import denial_as_error
 from warmfs.front._writing import Writing
 from warmfs.plugins import Capability
@@ -48,7 +49,7 @@ class PeerMethods(Writing):
         store = self._store
         store.require(Capability.SIGN, "signing URLs")
         name, revision = self._locate(path, kwargs)
-        options = {key: kwargs[key] for key in kwargs.keys() - {"generation", "version_id"}}
+        options = {key: kwargs[key] for key in kwargs.keys() - REVISION_OPTIONS}
         if revision:
             options["VersionId" if self._is_s3 else "generation"] = revision
         return store.call(store.backend.sign, name, expiration, options)

@@ -11,14 +11,13 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 
 from warmfs.errors import UnsupportedError
 from warmfs.front import _changes
+from warmfs.front._base import REVISION_OPTIONS
 from warmfs.front._namespace import bulk
 from warmfs.front._plan import Pair, Planner, is_list
 from warmfs.front._ranges import restarting
 from warmfs.front._writer import denial_as_error
 from warmfs.front._writing import HINTS, Writing, check_mode
 from warmfs.plugins import Capability, FileStat, WriteRequest
-
-REVISION_OPTIONS = ("generation", "version_id")
 
 _CHUNK = 4 * 1024 * 1024
 _FILES_IN_FLIGHT = 32
