@@ -163,12 +163,14 @@ def test_get_mapper(server, gcs_options):
     assert server.names("bucket") == []
 
 
-def test_rsync(server, gcs_options, tmp_path):
+def test_rsync(server, monkeypatch, tmp_path):
+    # Some releases of GenericFileSystem drop storage options, and with them the endpoint.
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
     (tmp_path / "in/e").mkdir(parents=True)
     (tmp_path / "in/a").write_bytes(DATA)
     (tmp_path / "in/e/b").write_bytes(b"b")
     server.put("bucket", "d/stale", b"x")
-    generic = GenericFileSystem("options", storage_options={"warmgs": gcs_options})
+    generic = GenericFileSystem()
     rsync(f"file://{tmp_path}/in", "warmgs://bucket/d", delete_missing=True, fs=generic)
     assert server.names("bucket") == ["d/a", "d/e/b"]
     rsync("warmgs://bucket/d", f"file://{tmp_path}/out", fs=generic)

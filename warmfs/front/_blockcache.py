@@ -9,8 +9,8 @@ from warmfs.front._reader import ReadFile
 
 
 def is_blockcache(options: Mapping[str, Any]) -> bool:
-    """Whether these are the keywords with which `CachingFileSystem` calls `_open`."""
-    return options.get("cache_type") == "none" and "size" in options and "cache_options" in options
+    """Whether `CachingFileSystem` is calling `_open`. `open` never passes `cache_options` on."""
+    return options.get("cache_type") == "none" and "cache_options" in options
 
 
 class BlockcacheFile(AbstractBufferedFile):
