@@ -1,7 +1,7 @@
 """A bucket that libraries reach by its URL alone, as a user's would be.
 
-Import `bucket`, `stores` and `fresh_warmfs` into a test module. Only warmfs's own schemes appear
-in these tests: given gs:// or s3://, several of the libraries would go to the real service.
+Import `bucket`, `stores` and `fresh_warmfs` into a test module. Keep to warmfs's own schemes:
+given gs:// or s3://, several of the libraries would pass fsspec by and go to the real service.
 """
 
 import os
@@ -20,7 +20,8 @@ def bucket(request, stores, monkeypatch):
     store = stores(request.param)
     variable = {"gs": "STORAGE_EMULATOR_HOST", "s3": "AWS_ENDPOINT_URL"}[store.scheme]
     monkeypatch.setenv(variable, store.server.url)
-    return store
+    yield store
+    warmfs.unregister()
 
 
 def downloaded(store):

@@ -95,6 +95,18 @@ def test_a_zip_that_only_the_garbage_collector_closes(bucket):
     assert zipfile.ZipFile(io.BytesIO(bucket.get("a.zip"))).read("a") == b"data"
 
 
+@pytest.mark.parametrize("kind", ["filecache", "blockcache"])
+def test_a_disk_cache_in_a_chain(bucket, tmp_path, kind):
+    bucket.put("t.csv", b"a\n1\n2\n")
+    options = {kind: {"cache_storage": str(tmp_path)}}
+
+    def read():
+        warmfs.clear_cache()
+        return pd.read_csv(f"{kind}::{bucket.url('t.csv')}", storage_options=options).a.tolist()
+
+    assert cold_then_warm(bucket, read) == ([1, 2], [1, 2])
+
+
 def test_simplecache_outlives_warmfss_own_cache(bucket, tmp_path):
     frame = pd.DataFrame({"a": range(1000)})
     url = f"simplecache::{bucket.url('t.csv.zip')}"

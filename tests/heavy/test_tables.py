@@ -68,6 +68,18 @@ def test_pandas_appends_and_partitions(bucket):
         pd.read_parquet(bucket.url("absent.parquet"))
 
 
+def test_pandas_with_plain_urls_after_register(bucket):
+    warmfs.register()
+    url = f"{bucket.scheme}://{bucket.top}"
+    FRAME.to_csv(f"{url}/t.csv")
+    # Without `storage_options`, pandas would give a Parquet URL to pyarrow's own client.
+    FRAME.to_parquet(f"{url}/t.parquet", storage_options={})
+    assert_whole(*cold_then_warm(bucket, lambda: pd.read_csv(f"{url}/t.csv")))
+    assert_whole(
+        *cold_then_warm(bucket, lambda: pd.read_parquet(f"{url}/t.parquet", storage_options={}))
+    )
+
+
 def test_pyarrow_datasets(bucket):
     fs, options = bucket.fs, {"format": "parquet", "partitioning": ["part"]}
     for frame in (FRAME[::2], FRAME):
