@@ -1,6 +1,10 @@
 """Races that the soak found by chance, made certain."""
 
-from tests.support import run_script
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import eventually, run_script
+from warmfs.cache import StatCache
 
 # Parks the first thread that reaches `park()` until a fork is under way, then forks. The child
 # must be able to do the same work.
@@ -54,3 +58,25 @@ kind.identity = lambda self: (park(), identity(self))[1]
 fork_in_the_middle_of(lambda: backend().identity(), "after_in_parent")
 """
     assert run_script(FORK_IN_THE_MIDDLE + source, server.url) == "0\n"
+
+
+def test_absence_is_not_taken_from_a_request_older_than_the_question():
+    cache, answered, joined = StatCache(max_age=3600), threading.Event(), threading.Event()
+
+    def before_the_file_is_written():
+        answered.wait()
+        raise FileNotFoundError
+
+    with ThreadPoolExecutor(2) as pool:
+        early = pool.submit(cache.lookup_or_compute, "file", before_the_file_is_written)
+        try:
+            eventually(lambda: cache._flights)
+            done = cache._flights["file"].done
+            done.wait = lambda wait=done.wait: (joined.set(), wait())
+            late = pool.submit(cache.lookup_or_compute, "file", lambda: "present")
+            eventually(joined.is_set)
+        finally:
+            answered.set()
+
+    assert isinstance(early.exception(), FileNotFoundError)
+    assert late.result() == "present"

@@ -85,7 +85,8 @@ class StatCache(Generic[V]):
     def lookup_or_compute(self, key: Hashable, compute: Callable[[], V]) -> V:
         """The cached value, or else `compute()`.
 
-        Threads that ask for one key share one call, and its error. Errors are never stored.
+        Threads that ask for one key share one call, and its error. Errors are never stored, and
+        a thread takes `FileNotFoundError` only from a call that began after it asked.
         """
         return self.lookup_or_fetch(key, lambda: (compute(), 0.0))
 
@@ -103,6 +104,7 @@ class StatCache(Generic[V]):
         limit = self._limit(max_age)
         if not limit:
             return fetch()[0]
+        joined_late = True  # Only the first flight that we join can be older than our question.
         while True:
             mine: _Flight[V] = _Flight(self._clock())
             try:
@@ -122,8 +124,9 @@ class StatCache(Generic[V]):
             finally:
                 self._land(key, mine)
             flight.done.wait()
-            if flight.error:
+            if flight.error and not (joined_late and isinstance(flight.error, FileNotFoundError)):
                 raise own_copy(flight.error)
+            joined_late = False
             if flight.result and accept(flight.result[0]):
                 return flight.result[0]
 
