@@ -178,9 +178,11 @@ def stores(tmp_path_factory):
 
         @cache
         def server(scheme):
+            if scheme == "gs":
+                return stack.enter_context(GCSServer())
             from tests.s3_server import S3Server
 
-            return stack.enter_context(GCSServer() if scheme == "gs" else S3Server())
+            return stack.enter_context(S3Server())
 
         def make(scheme):
             if scheme == "file":

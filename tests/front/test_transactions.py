@@ -114,7 +114,7 @@ def test_a_file_left_open_fails_the_whole_transaction(store):
 
 def test_a_dropped_text_file_fails_the_whole_transaction(store):
     fs = store.fs
-    with pytest.warns(UserWarning), pytest.raises(OSError, match="never closed"), fs.transaction:
+    with pytest.raises(OSError, match="still open"), fs.transaction:
         fs.pipe_file(store / "complete", b"1")
         fs.open(store / "dropped", "w").write("2")
     assert (store.names(), store.unfinished()) == ([], [])

@@ -220,6 +220,15 @@ def test_a_dropped_handle_warns_and_writes_nothing(store, route, mode, data, com
     assert_untouched(store)
 
 
+def test_a_dropped_wrapper_leaves_the_file_to_its_owner(store):
+    store.fill(OLD)
+    with through_fs(store, "wb") as file:
+        io.TextIOWrapper(file).write("ne")
+        io.BufferedWriter(file).write(b"w")
+        assert store.files() == OLD
+    assert store.files() == {"f": b"new"}
+
+
 def test_a_dropped_upload_in_parts_is_aborted(store):
     store.fill(OLD)
     with pytest.warns(UserWarning, match="never closed"):

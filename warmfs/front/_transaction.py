@@ -33,7 +33,7 @@ class Transaction(fsspec.transaction.Transaction):
 
     def complete(self, commit: bool = True) -> None:
         # One that is already discarded failed in plain sight, and its owner chose to go on.
-        files = [file for file in self.files if file.dropped or not file.discarded]
+        files = [file for file in self.files if not file.discarded]
         self.files.clear()
         self._depth = 0
         self.fs._intrans, self.fs._transaction = False, None

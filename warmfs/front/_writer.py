@@ -130,7 +130,7 @@ class WriteFile(io.BufferedIOBase):
         self._count = 0
         self._failure: BaseException | None = None
         self._collected = False
-        self.discarded = self.dropped = False
+        self.discarded = False
         self._lock = threading.RLock()  # Threads may share a handle, and not a backend's writer.
         self._opened_under = unclean_caller()
         self._upload = _Upload(store, request)
@@ -148,6 +148,8 @@ class WriteFile(io.BufferedIOBase):
 
     def write(self, data: "ReadableBuffer", /) -> int:
         if self.closed:
+            if self.discarded and (caller := unclean_caller()) and caller.reason == "finaliser":
+                return memoryview(data).nbytes  # A compressor that was collected with this file.
             raise ValueError("I/O operation on closed file")
         self._check_usable()
         size = memoryview(data).nbytes
@@ -175,7 +177,8 @@ class WriteFile(io.BufferedIOBase):
         if self._upload.inherited:
             self.discard()
         elif self._collected or reason == "finaliser":
-            self._drop()
+            # Whoever still holds this file may yet close it cleanly. Otherwise `__del__` follows.
+            self._collected = False
         elif reason:
             self.discard()
             # The `with` statement may go on to swallow the exception.
@@ -205,8 +208,6 @@ class WriteFile(io.BufferedIOBase):
     def check_complete(self) -> None:
         """Raise unless the file was closed with all its data in order."""
         self._check_usable()
-        if self.dropped:
-            raise OSError(f"{self.path!r} was never closed, so it may be incomplete")
         if not self.closed:
             raise OSError(f"{self.path!r} is still open, so it may be incomplete")
 
@@ -246,7 +247,7 @@ class WriteFile(io.BufferedIOBase):
         if self._upload.writer is None or self._upload.inherited:
             self.discard()
             return
-        self.discarded = self.dropped = True
+        self.discarded = True
         super().close()
         # A finaliser can interrupt code that holds a lock which aborting needs. On a thread of
         # its own, the abort then merely waits.
