@@ -1,6 +1,11 @@
 """An exception as one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import click
+
+from warmfs.cli._output import complain
 
 
 def explain(error: BaseException) -> str:
@@ -16,3 +21,27 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError | ValueError | ImportError) and str(error):
         return str(error)
     return f"{type(error).__name__}: {error} (--debug shows where)"
+
+
+class Failures:
+    """Lets a command go on to its other URLs after one has failed."""
+
+    def __init__(self) -> None:
+        self._any = False
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if click.get_current_context().find_root().params["debug"]:
+                raise
+            self.report(error)
+
+    def report(self, error: BaseException) -> None:
+        self._any = True
+        complain(explain(error))
+
+    def finish(self) -> None:
+        if self._any:
+            raise click.exceptions.Exit(1)

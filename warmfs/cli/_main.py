@@ -4,15 +4,24 @@ import logging
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import click
 
+from warmfs import plugins as registry
+from warmfs.cli._bench import bench
+from warmfs.cli._browse import cat, ls, stat
+from warmfs.cli._cache import cache, warm
+from warmfs.cli._checkpoint import checkpoint
+from warmfs.cli._copy import cp
 from warmfs.cli._demo import demo
 from warmfs.cli._errors import explain
 from warmfs.cli._output import Stopped, complain
+from warmfs.cli._plugins import plugins
+from warmfs.cli._remove import rm
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -34,15 +43,22 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo],
+    commands=[ls, stat, cat, cp, rm, warm, cache, checkpoint, plugins, bench, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
 )
 @click.version_option(package_name="warmfs", message="warmfs %(version)s")
 @click.option("--debug", is_flag=True, help="Log every request, and show tracebacks.")
+@click.option(
+    "--plugin",
+    "plugin_files",
+    type=click.Path(exists=True, dir_okay=False),
+    multiple=True,
+    help="Load a plugin from a Python file. Repeatable.",
+)
 @click.pass_context
-def commands(ctx: click.Context, debug: bool) -> None:
+def commands(ctx: click.Context, debug: bool, plugin_files: Sequence[str]) -> None:
     """Cloud storage that reads like RAM.
 
     A URL is gs://bucket/key, s3://bucket/key, a local path, or one of any plugin's scheme.
@@ -51,6 +67,8 @@ def commands(ctx: click.Context, debug: bool) -> None:
         # Ours alone: the SDKs' own debug logs hold credentials.
         logging.basicConfig(format="%(relativeCreated)6d ms %(name)s: %(message)s")
         logging.getLogger("warmfs").setLevel(logging.DEBUG)
+    for file in plugin_files:
+        registry.register(file)
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
 
@@ -68,10 +86,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit."""
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _stop)
     try:
+        _watch_signals()
         status = run()
         _leave_signals_alone()
     except Stopped as stopped:
@@ -84,6 +100,28 @@ def main() -> NoReturn:
     except OSError:  # It has been reported, and the interpreter would do so again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)
+
+
+def _watch_signals() -> None:
+    """Any thread may receive a signal, but only the main one acts on it, and that may be asleep.
+
+    So a watcher wakes it, with a signal that does nothing.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    main_thread = threading.get_ident()
+
+    def wake() -> None:
+        while os.read(reading, 1)[0] not in _SIGNALS:
+            pass
+        signal.pthread_kill(main_thread, signal.SIGURG)
+
+    signal.signal(signal.SIGURG, lambda *_: None)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    threading.Thread(target=wake, name="warmfs-signals", daemon=True).start()
+    for number in _SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
 
 
 def _stop(number: int, frame: object) -> None:

@@ -10,10 +10,14 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
+import click
+
 Advance = Callable[[int], None]
 
 _BAR_DELAY_SECONDS = 0.5
 _LINES_PER_WRITE = 1000
+
+_bars: list[object] = []
 
 
 class Stopped(BaseException):
@@ -45,6 +49,8 @@ def write(data: bytes) -> None:
         sys.stdout.buffer.flush()
     except BrokenPipeError:
         raise Stopped(signal.SIGPIPE) from None
+    except OSError as error:  # As an `OSError`, it would count against one URL only.
+        raise click.ClickException(f"standard output: {error.strerror}") from error
 
 
 def say(*lines: str) -> None:
@@ -54,7 +60,8 @@ def say(*lines: str) -> None:
 
 
 def complain(message: str) -> None:
-    print(f"warmfs: {escape(message)}", file=sys.stderr, flush=True)
+    wipe = "\r\x1b[K" if _bars else ""  # The bar comes back below, at its next step.
+    print(f"{wipe}warmfs: {escape(message)}", file=sys.stderr, flush=True)
 
 
 def say_table(rows: Iterable[Sequence[str]], align: str, indent: str = "") -> None:
@@ -121,4 +128,8 @@ def progress(
             with lock:
                 bar.update(count)
 
-        yield advance
+        _bars.append(bar)
+        try:
+            yield advance
+        finally:
+            _bars.pop()

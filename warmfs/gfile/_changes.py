@@ -82,9 +82,10 @@ def rmtree(path: Path) -> None:
         )
     if not entries:
         raise not_found(text(path))
-    if place.is_bucket:
-        entries = [entry for entry in entries if entry.path != place.path]
-    _changes.remove_all(place.fs._names, entries, [], unlisted)
+    doomed = [entry for entry in entries if entry.path != place.path or not place.is_bucket]
+    _changes.remove_all(place.fs._names, doomed, [], unlisted)
+    if place.fs._is_s3:
+        _changes.remove_uncovered(place.fs._names, entries)
 
 
 @translated

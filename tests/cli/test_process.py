@@ -1,0 +1,145 @@
+"""What only a real process shows: signals, pipes, terminals and start-up."""
+
+import fcntl
+import os
+import pty
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import MIB, ROOT, content, eventually, run_script, start_script
+from warmfs.testing import GCSServer, Link
+
+
+def _default_signals():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits it ignored.
+
+
+@contextmanager
+def started(*words, server=None, **streams):
+    options = ["-otoken=anon", f"-oendpoint_url={server.url}"] if server else []
+    with subprocess.Popen(
+        [sys.executable, "-m", "warmfs", *map(str, words), *options],
+        cwd=ROOT,
+        preexec_fn=_default_signals,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def slow():
+    """No test waits for a whole transfer from or to this one."""
+    with GCSServer(Link(0, 20e6, 20e6)) as server:
+        server.put("bucket", "d/big", bytes(64 * MIB))
+        yield server
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_download_leaves_the_old_file(slow, tmp_path, number):
+    slow.put("bucket", "d/big2", bytes(64 * MIB))
+    (tmp_path / "big").write_bytes(b"old")
+    with started("cp", "-r", "gs://bucket/d/", tmp_path, server=slow) as process:
+        # Read-ahead has begun, so a file is being written.
+        eventually(lambda: sum(each.kind == "download" for each in slow.requests) > 2, 60)
+        process.send_signal(number)
+        assert process.communicate(timeout=60) == (b"", b"")
+        assert process.returncode == -number
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"big": b"old"}
+
+
+def test_an_interrupted_upload_is_aborted(slow, tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        file.truncate(400 * MIB)
+    with started("cp", tmp_path / "file", "gs://bucket/new", server=slow) as process:
+        eventually(lambda: slow.open_uploads, 60)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=120) == (b"", b"")
+        assert process.returncode == -signal.SIGINT
+    assert (slow.names("bucket"), slow.open_uploads) == (["d/big"], [])
+
+
+def test_a_signal_that_another_thread_receives_still_ends_the_command():
+    process = start_script(
+        """
+        import signal, threading, time
+        from warmfs.cli import _main
+
+        def interrupt():
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+        def wait_for_ever():
+            threading.Thread(target=interrupt).start()
+            threading.Event().wait()
+
+        _main.run = wait_for_ever
+        _main.main()
+        """
+    )
+    try:
+        assert process.communicate(timeout=60) == ("", "")
+    finally:
+        process.kill()
+    assert process.returncode == -signal.SIGTERM
+
+
+def test_a_closed_pipe_is_quiet(server):
+    data = content(8 * MIB)
+    server.put("bucket", "file", data)
+    with started("cat", "gs://bucket/file", server=server) as process:
+        assert process.stdout.read(10) == data[:10]
+        process.stdout.close()
+        assert process.stderr.read() == b""
+        assert process.wait(60) == -signal.SIGPIPE
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_line():
+    with (
+        open("/dev/full", "wb") as full,
+        started("cat", __file__, __file__, stdout=full) as process,
+    ):
+        assert (
+            process.communicate(timeout=60)[1]
+            == b"warmfs: standard output: No space left on device\n"
+        )
+        assert process.returncode == 1
+
+
+def test_a_terminal_gets_a_bar(slow, tmp_path):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    screen = b""
+    try:
+        with started("cp", "gs://bucket/d/big", tmp_path, server=slow, stderr=theirs):
+            while b"B/s]" not in screen or b"/67.1M [" not in screen:
+                assert select.select([ours], [], [], 60)[0], screen
+                screen += os.read(ours, 4096)
+    finally:
+        os.close(ours)
+        os.close(theirs)
+    assert b"copying" in screen
+
+
+def test_help_loads_no_backend():
+    loaded = run_script(
+        """
+        import contextlib, io
+        from warmfs.cli._main import commands, run
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert all(run([*name.split(), "--help"]) == 0 for name in ["", *commands.commands])
+        print(*sys.modules)
+        """
+    ).split()
+    heavy = ("google", "boto", "pycurl", "numpy", "warmfs.cache", "warmfs.filesystems")
+    assert [name for name in loaded if name.startswith(heavy) and name != "google"] == []

@@ -1,0 +1,109 @@
+"""From the URLs and options of a command line to filesystems and their entries."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import warmfs
+from warmfs.cli._options import Option, nested
+from warmfs.plugins import FileStat
+
+if TYPE_CHECKING:
+    from warmfs.front import WarmFileSystem
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# Twice the largest read-ahead window.
+_STREAMING_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Place:
+    """A URL as the user gave it, and its filesystem."""
+
+    given: str
+    fs: "WarmFileSystem"
+    options: dict[str, Any]
+
+    @property
+    def path(self) -> str:
+        return str(self.fs._locate(self.given)[0])
+
+    @property
+    def revision(self) -> str | None:
+        return self.fs._locate(self.given)[1]
+
+    @property
+    def is_pattern(self) -> bool:
+        return not self.revision and self.fs._is_pattern(self.path)
+
+    def url(self, path: str) -> str:
+        """A path of the same filesystem, as another command would take it."""
+        return path if self.fs.scheme == "file" else f"{self.fs.scheme}://{path}"
+
+    def address(self, stat: FileStat) -> str:
+        """What to open for one of this place's entries."""
+        return self.given if self.revision else self.url(stat.path)
+
+    def entries(self, recursive: bool = False) -> list[FileStat]:
+        """What the URL names or matches. `FileNotFoundError` if that is nothing."""
+        with self.naming_errors():
+            return self.fs._expand(self.given, recursive, None).entries
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Errors name paths without a scheme, which would pass for local ones."""
+        try:
+            yield
+        except OSError as error:
+            if error.filename == self.path:
+                error.filename = self.given
+            raise
+
+
+def places(
+    urls: Sequence[str], options: Sequence[Option], cache_local: bool = False
+) -> list[Place]:
+    """An option without a scheme goes to the URLs that are not local, which must be of one kind.
+
+    Local files bypass the cache unless `cache_local`: the kernel has its own.
+    """
+    if "" in urls:
+        raise click.UsageError("a URL is empty")
+    schemes = [match[1] if (match := _SCHEME.match(url)) else "file" for url in urls]
+    kinds = [_kind(scheme) for scheme in schemes]
+    owners = set(kinds) - {"file"} or {"file"}
+    if len(owners) > 1 and (loose := [option for option in options if not option.scheme]):
+        # One store's token must not reach another.
+        key = ".".join(loose[0].keys)
+        spellings = " or ".join(f"{kind}:{key}" for kind in sorted(owners))
+        raise click.UsageError(f"say which store the option {key} is for: {spellings}")
+    found = []
+    for url, scheme, kind in zip(urls, schemes, kinds, strict=True):
+        chosen = nested(
+            option
+            for option in options
+            if (_kind(option.scheme) == kind if option.scheme else kind in owners)
+        )
+        if kind == "file" and not cache_local:
+            chosen.setdefault("cache", False)
+        found.append(Place(url, warmfs.filesystem(scheme, **chosen), chosen))
+    return found
+
+
+def _kind(scheme: str) -> str:
+    """The one name for all of a store's schemes."""
+    from warmfs.front._schemes import class_for
+
+    return class_for(scheme).scheme
+
+
+def keep_little() -> None:
+    """Shrink the cache to what read-ahead needs, for a command that reads each byte once."""
+    settings = warmfs.configure()
+    if not settings.shared and "WARMFS_MAX_BYTES" not in os.environ:
+        warmfs.configure(max_bytes=min(settings.max_bytes, _STREAMING_BYTES), eviction="lru")
