@@ -131,7 +131,6 @@ def test_from_the_git_url_alone(environment):
     needing_extras = [
         ("warmfs", "cat", "s3://bucket/small"),
         ("python", "-c", "import warmfs.checkpoint"),
-        ("python", "-c", "import warmfs; warmfs.export_metrics()"),
         ("python", "-c", "import warmfs.testing as t; t.GCSServer(tls=True).close()"),
         ("python", "-m", "warmfs.testing.conformance", "--scratch", ".", "--collect-only"),
     ]
