@@ -27,7 +27,8 @@ def test_warm_serves_a_job_and_clear_undoes_it(cli, gs, server, fs):
     total = sum(map(len, files.values()))
     first = gs("warm", "--json", "gs://bucket/train", "gs://bucket/train/1").json
     assert first["files"] == 4
-    assert first["bytes"] == first["cached_bytes"] == first["fetched_bytes"] == total
+    assert first["bytes"] == first["cached_bytes"] == total <= first["fetched_bytes"]
+    server.clear_log()
     assert cli("cache", "size", "--json").json["bytes"] >= total
     again = gs("warm", "gs://bucket/train/*").lines
     assert "downloaded 0 B" in again[0]
@@ -35,7 +36,7 @@ def test_warm_serves_a_job_and_clear_undoes_it(cli, gs, server, fs):
 
     warmfs.configure(shared=True)
     assert {name: fs.cat_file(f"bucket/{name}") for name in files} == files
-    assert server.bytes_sent == total
+    assert server.bytes_sent == 0
 
     assert cli("cache", "clear", "--json").json["freed_bytes"] >= total
     assert cli("cache", "size").lines[0].startswith("0 B in ")
@@ -54,14 +55,15 @@ def test_warm_says_what_does_not_fit_and_shrinks_no_cache(cli, gs, server):
     assert "caching is off" in gs("warm", "--max-bytes", "0", "gs://bucket/d").failure()
 
 
-def test_the_size_that_warm_asks_for_holds_small_files(gs, server, fs):
-    for n in range(200):
-        server.put("bucket", f"d/{n}", b"x")
+@pytest.mark.parametrize(("count", "size"), [(200, 1), (1, 49 * MIB)])
+def test_the_size_that_warm_asks_for_is_enough(gs, server, fs, count, size):
+    for n in range(count):
+        server.put("bucket", f"d/{n}", b"x" * size)
     advice = gs("warm", "--max-bytes", "1M", "gs://bucket/d").failure(0).split()[-1]
-    assert gs("warm", "--json", "--max-bytes", advice, "gs://bucket/d").json["cached_bytes"] == 200
+    assert gs("warm", "--json", "--max-bytes", advice, "gs://bucket/d").json["files"] == count
     warmfs.configure(shared=True, max_bytes=advice)
     server.clear_log()
-    assert set(fs.cat([f"bucket/d/{n}" for n in range(200)]).values()) == {b"x"}
+    assert set(fs.cat([f"bucket/d/{n}" for n in range(count)]).values()) == {b"x" * size}
     assert server.bytes_sent == 0
 
 

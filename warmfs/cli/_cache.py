@@ -15,6 +15,7 @@ from warmfs.cli._places import Place, places
 
 _POLL_SECONDS = 0.1
 _PAGE = 4096
+_BLOCK_TRAILER = 64  # At most.
 # The folder's own bookkeeping takes less than the rest.
 _USABLE_SHARE = 0.99
 
@@ -64,12 +65,12 @@ def warm(
             if not entry.is_dir:
                 sizes.setdefault(place.address(entry), (place, entry.size))
     total = sum(size for _, size in sizes.values())
-    weight = sum(_weight(size) for _, size in sizes.values())
+    weight = sum(_weight(size, settings.block_size) for _, size in sizes.values())
     share = FIRST_USE_SHARE * _USABLE_SHARE
     room = int(settings.max_bytes * share)
     failures, cached = Failures(), 0
     with progress("warming", min(total, room)) as advance:
-        for place, ranges in _within(sizes, room):
+        for place, ranges in _within(sizes, room, settings.block_size):
             # Only a file that is opened afresh leaves the record that leads others to its blocks.
             place.fs.invalidate_cache()
             hint = warmfs.prefetch(ranges, storage_options=place.options)
@@ -98,24 +99,31 @@ def warm(
 _Ranges = list[tuple[str, int | None, int | None]]
 
 
-def _within(sizes: dict[str, tuple[Place, int]], room: int) -> list[tuple[Place, _Ranges]]:
-    """The first `room` bytes, in runs that each belong to one filesystem."""
+def _within(
+    sizes: dict[str, tuple[Place, int]], room: int, block: int
+) -> list[tuple[Place, _Ranges]]:
+    """What fits in `room`, in runs that each belong to one filesystem."""
     runs: list[tuple[Place, _Ranges]] = []
-    block = warmfs.configure().block_size
     for url, (place, size) in sizes.items():
-        end = None if _weight(size) <= room else (room - _PAGE) // block * block
+        weight = _weight(size, block)
+        end = None if weight <= room else (room - _PAGE) // _pages(block) * block
         if end is not None and end <= 0:
             break
         if not runs or runs[-1][0].fs is not place.fs:
             runs.append((place, []))
         runs[-1][1].append((url, None, end))
-        room -= _weight(size)
+        room -= weight
     return runs
 
 
-def _weight(size: int) -> int:
-    """What a file takes in the folder: whole pages, and one for its record."""
-    return -(-size // _PAGE) * _PAGE + _PAGE
+def _weight(size: int, block: int) -> int:
+    """The most that a file takes in the folder, which deals in whole pages. One is its record."""
+    whole, rest = divmod(size, block)
+    return whole * _pages(block) + (_pages(rest) if rest else 0) + _PAGE
+
+
+def _pages(size: int) -> int:
+    return -(-(size + _BLOCK_TRAILER) // _PAGE) * _PAGE
 
 
 def _follow(hint: "warmfs.Prefetch", advance: Advance) -> None:

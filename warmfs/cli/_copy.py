@@ -62,7 +62,7 @@ def cp(
     files = _files(plans)
     size = sum(pair.source.size for pair in files)
     mode = {"mode": "create"} if no_clobber else {}
-    with progress("copying", size) as advance:
+    with progress("copying", size) as advance, goal.naming_errors():
         for origin, pairs in plans:
             transfer = Transfer(origin.fs, goal.fs, mode, _Files(advance))
             _run(transfer, pairs, is_download=goal.fs.scheme == "file" != origin.fs.scheme)

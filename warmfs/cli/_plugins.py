@@ -1,5 +1,6 @@
 """`warmfs plugins`."""
 
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
@@ -8,6 +9,8 @@ import click
 from warmfs.cli._options import json_flag
 from warmfs.cli._output import say, say_json, say_table
 from warmfs.plugins import PluginStatus, abi, describe
+
+_WIDTH = 62  # What an 80-column terminal leaves beside the labels.
 
 
 @click.command()
@@ -33,7 +36,8 @@ def _rows(status: PluginStatus) -> list[tuple[str, str]]:
         alike = len(set(map(tuple, offers.values()))) == 1
         for scheme, names in list(offers.items())[: 1 if alike else None]:
             label = "capabilities" if alike else f"{scheme} capabilities"
-            rows.append((label, ", ".join(["read", *names])))
+            first, *more = textwrap.wrap(", ".join(["read", *names]), _WIDTH)
+            rows += [(label, first), *(("", line) for line in more)]
         rows += [("author", status.metadata.author), ("bug reports", status.metadata.bug_reports)]
     rows.append(("error", status.error or ""))
     return [(label, str(value)) for label, value in rows if value]
