@@ -7,6 +7,7 @@ given gs:// or s3://, several of the libraries would pass fsspec by and go to th
 import os
 
 import pytest
+from fsspec.implementations.cached import SimpleCacheFileSystem
 
 import warmfs
 from tests.stores import fresh_warmfs, stores
@@ -22,6 +23,8 @@ def bucket(request, stores, monkeypatch):
     monkeypatch.setenv(variable, store.server.url)
     yield store
     warmfs.unregister()
+    # One made for the same URL prefix would go on talking to this module's server.
+    SimpleCacheFileSystem.clear_instance_cache()
 
 
 def downloaded(store):
