@@ -59,7 +59,9 @@ def test_ranges_can_be_prefetched_and_awaited(server, fs, gcs_options, tier):
 def test_prefetch_respects_the_budget_and_keeps_the_first_files(server, fs, gcs_options, tier):
     warmfs.configure(max_bytes="32MiB")
     urls = put_files(server, 40, 2 * MIB)
-    assert warmfs.prefetch(urls, storage_options=gcs_options).wait() == 24 * MIB
+    cached = warmfs.prefetch(urls, storage_options=gcs_options).wait()
+    # In the shared folder, each block and each stat record takes a page more.
+    assert cached == (23.25 if warmfs.configure().shared else 24) * MIB
     assert server.bytes_sent <= 32 * MIB
     server.clear_log()
     fs.cat(urls[:11])

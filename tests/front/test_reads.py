@@ -91,7 +91,7 @@ def test_random_reads_fetch_their_blocks_only(server, fs):
     with fs.open("bucket/a") as file:
         for offset in offsets:
             file.seek(offset)
-            assert file.read(16 * KIB) == data[offset : offset + 16 * KIB]
+            assert file.read(40 * KIB) == data[offset : offset + 40 * KIB]
     assert server.bytes_sent == len({5, *offsets}) * BLOCK
 
 

@@ -314,3 +314,11 @@ def test_a_platform_without_the_means_says_so_and_the_rest_works(server, fs, tmp
     monkeypatch.undo()
     server.put("bucket", "a", b"fine")
     assert fs.cat_file("bucket/a") == b"fine"
+
+
+def test_a_file_opened_from_a_listing_is_found_by_others(server, fs, folder):
+    fs.ls("bucket")
+    assert fs.cat_file("bucket/a") == DATA
+    server.clear_log()
+    assert crcs(readers(server, 1, "a")[0]) == [crc32c(DATA)]
+    assert server.bytes_sent == 0

@@ -13,6 +13,7 @@ from warmfs.cache._fetch import Stream
 from warmfs.cache._gather import Gather, Span, plan
 from warmfs.cache._loader import Loader, own_copy
 from warmfs.cache._readahead import request_size
+from warmfs.cache._slivers import MIN_SLIVER, SLIVERS_PER_BLOCK, Sliced, use_slivers
 from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
 from warmfs.cache._table import Block, BlockTable, FetchState
 from warmfs.cache._verify import Verifier
@@ -38,15 +39,22 @@ class BlockCache:
         max_staleness: float = 0,
         clock: Callable[[], float] = time.monotonic,
         shared: "SharedTier | None" = None,
+        beside: Loader | None = None,
     ) -> None:
+        """`beside` is the loader of another cache on the same table."""
         self.table = table
         self.block_size = block_size
         self.shared = shared
         self.enabled = 0 < block_size <= table.max_bytes
         self._max_staleness = max_staleness
         self._fetch = shared.fetch if shared else _fetch_from_source
-        self.loader = Loader(table, block_size, max_staleness, clock, self._fetch)
+        self.loader = Loader(table, block_size, max_staleness, clock, self._fetch, beside)
         self._sweeping = False
+        self._slivers = None
+        sliver = block_size // SLIVERS_PER_BLOCK
+        # The shared tier deals in whole blocks, and only they are swept.
+        if sliver >= MIN_SLIVER and not (shared or max_staleness or beside):
+            self._slivers = BlockCache(table, sliver, clock=clock, beside=self.loader)
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
@@ -105,6 +113,13 @@ class BlockCache:
         if not self.enabled or (stop - start > self.table.max_bytes and not self.shared):
             self.read_around(source, start, out[: stop - start], verifier)
             return stop - start
+        if stream:
+            stream.observe(start, stop)
+        scattered = bool(stream and stream.ahead and stream.ahead.scattered)
+        if self._slivers and use_slivers(
+            self.table, self.block_size, source, start, stop, scattered
+        ):
+            return self._slivers.read_into(Sliced(source), start, out, None, verifier)
         count = self._walk(source, start, stop, out, stream, verifier) - start
         source.counters.bytes_served += count
         return count
@@ -209,13 +224,6 @@ class BlockCache:
     ) -> int:
         """Visit the blocks of a range in order, and return the offset reached."""
         reader = stream or Stream()
-        if reader.ahead:
-            before = reader.ahead.window
-            reader.ahead.observe(start, stop)
-            if not (before and reader.ahead.window):
-                reader.frontier = 0
-        else:
-            reader.frontier = 0
         if self._max_staleness:
             self._start_sweeper()
             self.prune()

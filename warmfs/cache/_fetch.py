@@ -24,6 +24,16 @@ class Stream:
         self.closed = False
         """Set without a lock, so that a finaliser may do it."""
 
+    def observe(self, start: int, stop: int) -> None:
+        """Record a read that is about to begin."""
+        streaming = False
+        if self.ahead:
+            before = self.ahead.window
+            self.ahead.observe(start, stop)
+            streaming = bool(before and self.ahead.window)
+        if not streaming:
+            self.frontier = 0
+
 
 class Fetch:
     """Receives adjacent blocks, and publishes each as soon as its last byte has arrived."""

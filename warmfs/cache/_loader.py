@@ -36,9 +36,12 @@ class Loader:
         max_staleness: float,
         clock: Callable[[], float],
         fetch: Callable[[Source, int, int, Receiver], None],
+        beside: "Loader | None" = None,
     ) -> None:
+        """`beside` loads blocks of another size into the same table, and lends its lock."""
         self.table = table
-        self.lock = threading.Lock()
+        self.lock: threading.Lock = beside.lock if beside else threading.Lock()
+        self._borrowers: list[Loader] = []
         self._block_size = block_size
         self._max_staleness = max_staleness
         self._clock = clock
@@ -47,12 +50,17 @@ class Loader:
         self._active: OrderedDict[int, float] = OrderedDict()
         # With `max_staleness`: (key, index) -> (birth, whether the whole file expires with it).
         self._births: OrderedDict[tuple[str, int], tuple[float, bool]] = OrderedDict()
-        reset_after_fork(self)
+        if beside:
+            beside._borrowers.append(self)
+        else:
+            reset_after_fork(self)
 
     def _after_fork(self) -> None:
         if self.lock.locked():
             self.table.repair()
         self.lock = threading.Lock()
+        for borrower in self._borrowers:
+            borrower.lock = self.lock
         for block in list(self.table.loading.blocks):
             self.table.fail(block)
 

@@ -19,6 +19,8 @@ _GAIN_FROM_START = 32
 _GAIN = 8
 # A header and then its record are two reads, and no stream.
 _MIN_READS = 3
+# Reads that stood alone before the next is expected to. Each wrong guess doubles it.
+_MIN_LONE_READS = 2
 
 
 def request_size(span: int) -> int:
@@ -29,15 +31,24 @@ def request_size(span: int) -> int:
 class ReadAhead:
     """Follows one run of nearby reads. A run is a stream while it uses most of what it spans."""
 
-    __slots__ = ("_block_size", "_credit", "_reads", "_start", "_used", "end", "window")
+    __slots__ = (
+        "_block_size", "_credit", "_lone", "_lone_needed", "_reads", "_start", "_used", "end",
+        "window",
+    )  # fmt: skip
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._start = self._used = self._reads = self._credit = 0
+        self._start = self._used = self._reads = self._credit = self._lone = 0
+        self._lone_needed = _MIN_LONE_READS
         self.end = 0
         """The furthest byte of the run."""
         self.window = 0
         """How many bytes beyond `end` should be on their way."""
+
+    @property
+    def scattered(self) -> bool:
+        """Whether the last read is likely to have no neighbour, like those before it."""
+        return self._lone >= self._lone_needed
 
     def observe(self, start: int, stop: int) -> None:
         """Record a read."""
@@ -49,11 +60,15 @@ class ReadAhead:
             # Reading the same bytes again is no evidence for a stream.
             self._used = min(used, span)
             self._reads += 1
+            if self.scattered:
+                self._lone_needed *= 2
+            self._lone = 0
             if 2 * used < span:
                 self.window = 0
         else:
             # A stream that jumps usually goes on streaming: it need not start from nothing.
             self._credit = self.window // 2
+            self._lone += self._reads == 1
             self._start, self.end, self._used, self._reads = start, stop, stop - start, 1
             self.window = 0
 

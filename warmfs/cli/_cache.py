@@ -14,10 +14,6 @@ from warmfs.cli._output import Advance, complain, counted, progress, say, say_js
 from warmfs.cli._places import Place, places
 
 _POLL_SECONDS = 0.1
-_PAGE = 4096
-_BLOCK_TRAILER = 64  # At most.
-# The folder's own bookkeeping takes less than the rest.
-_USABLE_SHARE = 0.99
 
 _folder_option = click.option(
     "--shared-dir",
@@ -44,7 +40,7 @@ def warm(
     Takes files, directories and patterns, in order, up to three quarters of the cache's size. The
     job needs WARMFS_SHARED=1, and the same size, folder and credentials.
     """
-    from warmfs.cache._admission import FIRST_USE_SHARE
+    from warmfs.cache._shared import PREFETCH_SHARE, footprint
 
     job_settings = warmfs.configure()
     settings = warmfs.configure(shared=True, max_bytes=max_bytes, shared_dir=shared_dir)
@@ -65,14 +61,11 @@ def warm(
             if not entry.is_dir:
                 sizes.setdefault(place.address(entry), (place, entry.size))
     total = sum(size for _, size in sizes.values())
-    weight = sum(_weight(size, settings.block_size) for _, size in sizes.values())
-    share = FIRST_USE_SHARE * _USABLE_SHARE
-    room = int(settings.max_bytes * share)
+    weight = sum(footprint(size, settings.block_size) for _, size in sizes.values())
+    room = int(settings.max_bytes * PREFETCH_SHARE)
     failures, cached = Failures(), 0
     with progress("warming", min(total, room)) as advance:
         for place, ranges in _within(sizes, room, settings.block_size):
-            # Only a file that is opened afresh leaves the record that leads others to its blocks.
-            place.fs.invalidate_cache()
             hint = warmfs.prefetch(ranges, storage_options=place.options)
             with failures.reporting():
                 _follow(hint, advance)
@@ -91,7 +84,7 @@ def warm(
         if variables := _variables(job_settings, settings):
             say(f"Run the job with {variables}")
     if weight > room:
-        enough = int(weight / share) // (1 << 20) + 1
+        enough = int(weight / PREFETCH_SHARE) // (1 << 20) + 1
         complain(f"warning: only the first part fits; all of it needs --max-bytes {enough}MiB")
     failures.finish()
 
@@ -103,10 +96,12 @@ def _within(
     sizes: dict[str, tuple[Place, int]], room: int, block: int
 ) -> list[tuple[Place, _Ranges]]:
     """What fits in `room`, in runs that each belong to one filesystem."""
+    from warmfs.cache._shared import footprint, most_within
+
     runs: list[tuple[Place, _Ranges]] = []
     for url, (place, size) in sizes.items():
-        weight = _weight(size, block)
-        end = None if weight <= room else (room - _PAGE) // _pages(block) * block
+        weight = footprint(size, block)
+        end = None if weight <= room else most_within(room, block)
         if end is not None and end <= 0:
             break
         if not runs or runs[-1][0].fs is not place.fs:
@@ -114,16 +109,6 @@ def _within(
         runs[-1][1].append((url, None, end))
         room -= weight
     return runs
-
-
-def _weight(size: int, block: int) -> int:
-    """The most that a file takes in the folder, which deals in whole pages. One is its record."""
-    whole, rest = divmod(size, block)
-    return whole * _pages(block) + (_pages(rest) if rest else 0) + _PAGE
-
-
-def _pages(size: int) -> int:
-    return -(-(size + _BLOCK_TRAILER) // _PAGE) * _PAGE
 
 
 def _follow(hint: "warmfs.Prefetch", advance: Advance) -> None:

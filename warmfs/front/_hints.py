@@ -11,6 +11,7 @@ from warmfs._pool import Pool
 from warmfs._settings import MIB
 from warmfs.cache._admission import FIRST_USE_SHARE
 from warmfs.cache._fetch import Stream
+from warmfs.cache._shared import PREFETCH_SHARE, footprint, most_within
 from warmfs.front import _schemes
 from warmfs.front._ranges import pin_for, read_slice, resolve, restarting
 from warmfs.front._runtime import runtime
@@ -103,18 +104,20 @@ class Prefetch:
 
     def _within_budget(self, targets: Iterable[Target]) -> Iterator[Range]:
         # More would only push out the first files, which are the ones needed first.
-        settings = runtime.caches.settings
-        room = int(settings.max_bytes * FIRST_USE_SHARE)
+        settings, shared = runtime.caches.settings, runtime.caches.blocks.shared
+        block = settings.block_size
+        room = int(settings.max_bytes * (PREFETCH_SHARE if shared else FIRST_USE_SHARE))
         # Opening brings a file's first block, which has to fit beside the budget's share.
-        ahead = (settings.max_bytes - room) // max(settings.block_size, 1)
+        ahead = (settings.max_bytes - room) // max(block, 1)
         with closing(_openers.map(self._open, targets, min(ahead, _FILES_IN_FLIGHT))) as opened:
             for version, start, stop in filter(None, opened):
                 if room <= 0 or self._future.done():
                     return
-                if stop - start > room:
-                    stop, room = start + room - room % settings.block_size, 0
+                cost = footprint(stop - start, block) if shared else stop - start
+                if cost > room:
+                    stop = start + (most_within(room, block) if shared else room - room % block)
                 yield version, start, stop
-                room -= stop - start
+                room -= cost
 
     def _open(self, target: Target) -> Range | None:
         url, start, end = target if isinstance(target, tuple) else (target, None, None)

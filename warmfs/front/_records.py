@@ -1,20 +1,24 @@
 """What is known about a file, and its form in the shared tier."""
 
 import json
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmfs.plugins import Checksum, FileStat
 
 _DATETIME = "\0datetime"
 
 
-class Known(NamedTuple):
+@dataclass(slots=True)
+class Known:
     stat: FileStat
     asked: float
     """When the store was asked, by the wall clock, which all processes share."""
     opened: bool = False
     """Learned in order to read the file, and not from a listing or a look at its metadata."""
+    private: bool = False
+    """It came in a listing, and the shared tier has not been told."""
 
 
 def encode(known: Known) -> bytes:

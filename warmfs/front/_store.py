@@ -39,6 +39,10 @@ def _spell(value: object) -> str:
     return os.urandom(16).hex()
 
 
+def _is_outdated(record: Known, known: Known) -> bool:
+    return record.asked < known.asked and record.stat.version != known.stat.version
+
+
 class Store:
     """A backend as one filesystem sees it. Paths are normalised, and split from any revision."""
 
@@ -145,10 +149,11 @@ class Store:
 
     def remember(self, stats: list[FileStat], ticket: Ticket) -> None:
         """Feed the stat cache from a listing."""
-        cache, now = runtime.caches.stats, time.time()
+        cache, asked = runtime.caches.stats, time.time() - (time.monotonic() - ticket.time)
         for stat in stats if self.max_age != 0 else ():
             if not stat.is_dir:
-                cache.insert(self.key(stat.path), Known(stat, now), ticket, self.max_age)
+                known = Known(stat, asked, private=True)
+                cache.insert(self.key(stat.path), known, ticket, self.max_age)
 
     def forget(self, path: str, revision: str | None = None) -> None:
         """Drop what is known of a path and the directories above it, for every identity."""
@@ -203,6 +208,8 @@ class Store:
         known: Known | None = caches.stats.lookup(key, self.max_age)
         if known and accept(known):
             self.counters.stat_hits += 1
+            if opening and known.private:
+                self._announce(key, known)
             return known.stat
         shared = None if self.local else self.blocks.shared
         max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
@@ -231,6 +238,15 @@ class Store:
 
         learned: Known = caches.stats.lookup_or_fetch(key, learn, max_age, accept)
         return learned.stat
+
+    def _announce(self, key: str, known: Known) -> None:
+        """Without a record, other processes would open the file with a download of their own."""
+        known.private = False
+        shared, path = self.blocks.shared, known.stat.path
+        if shared and self._common.forgotten.is_before(path, known.asked):
+            record = shared.get_record(key)
+            if not record or _is_outdated(_records.decode(path, record), known):
+                shared.set_record(key, _records.encode(known))
 
     def _is_current(self, known: Known) -> bool:
         """False once this process has written beside the file.

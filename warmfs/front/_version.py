@@ -66,7 +66,7 @@ class Version(Source):
         blocks = self.store.blocks
         if blocks.shared:
             blocks.shared.discard(self)
-        blocks.remove_file(self.file, unless=lambda key: key != self.key)
+        blocks.remove_file(self.file, unless=lambda key: not key.endswith(self.key))
         self.store.forget(self.stat.path, self.revision)
 
     def check(self, expected: Checksum, value: int) -> None:

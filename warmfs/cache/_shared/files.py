@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from warmfs._checksums import Bytes, crc32c
-from warmfs.cache._shared.space import KEPT, PASSING, SHARDS, Name, Space
+from warmfs.cache._shared.space import KEPT, PASSING, SHARDS, Name, Space, weight
 
 # The content's CRC-32C, the name's number, and when the content was fetched.
 _TRAILER = struct.Struct("<IQd")
@@ -31,6 +31,18 @@ def name_of(key: str, index: int = 0) -> Name:
     """The numbers of one key's files are consecutive, and above those of the shards' locks."""
     text, number = _digest(key)
     return Name(f"{text}-{index:x}", number + index)
+
+
+def footprint(size: int, block_size: int) -> int:
+    """What a file of `size` bytes takes of the folder's budget, with its stat record."""
+    whole, rest = divmod(size, block_size)
+    last = weight(rest + _TRAILER.size) if rest else 0
+    return whole * weight(block_size + _TRAILER.size) + last + weight(0)
+
+
+def most_within(room: int, block_size: int) -> int:
+    """The bytes, in whole blocks, of the largest part of a file whose footprint fits `room`."""
+    return max(room - weight(0), 0) // weight(block_size + _TRAILER.size) * block_size
 
 
 def exists(space: Space, name: Name) -> bool:

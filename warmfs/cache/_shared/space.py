@@ -39,6 +39,9 @@ _CLEAR_PATIENCE_SECONDS = 10.0
 # Left free on the volume: DataLoader passes its batches through /dev/shm too.
 _MAX_RESERVE = 2 << 30
 
+PREFETCH_SHARE = _admission.FIRST_USE_SHARE * 0.99
+"""Of `max_bytes`, what new files can fill without displacing each other. The ledger has some."""
+
 
 class Name(NamedTuple):
     """A file's name, and a number that is as good as unique to it."""
@@ -60,7 +63,7 @@ class _Victim(NamedTuple):
     path: str
 
 
-def _weight(size: int) -> int:
+def weight(size: int) -> int:
     return max(-(-size // _PAGE), 1) * _PAGE
 
 
@@ -112,14 +115,14 @@ class Space:
     def create(self, name: Name, size: int, keep: bool) -> Iterator[int]:
         """Give a descriptor to write `size` bytes to, and publish the file if that succeeds."""
         budget = self._budget(size)
-        pool = self._choose_pool(name, _weight(size), budget, keep)
+        pool = self._choose_pool(name, weight(size), budget, keep)
         root, path = self.folder.root, name.path(pool)
         # One that is orphaned by a kill is counted, and evicted, like any other file.
         draft = f"{path}.{os.urandom(6).hex()}"
         descriptor = -1
         try:
             with self._locked(name.shard):
-                self._add(pool, name.shard, _weight(size))
+                self._add(pool, name.shard, weight(size))
                 descriptor = self._open_new(draft)
                 os.ftruncate(descriptor, size)
             self._evict_down_to(budget, draft)
@@ -141,13 +144,13 @@ class Space:
 
     def promote(self, name: Name, size: int) -> None:
         """Move a passing file to the kept pool."""
-        self._choose_pool(name, _weight(size), self._budget(0), keep=True)
+        self._choose_pool(name, weight(size), self._budget(0), keep=True)
         root = self.folder.root
         with self._locked(name.shard):
-            self._add(KEPT, name.shard, _weight(size))
+            self._add(KEPT, name.shard, weight(size))
             self._make_parents(name.path(KEPT))
             os.rename(name.path(PASSING), name.path(KEPT), src_dir_fd=root, dst_dir_fd=root)
-            self._add(PASSING, name.shard, -_weight(size))
+            self._add(PASSING, name.shard, -weight(size))
 
     def _budget(self, size: int) -> int:
         volume = os.fstatvfs(self.folder.root)
@@ -158,7 +161,7 @@ class Space:
         if spare >= self._max_bytes:
             return self._max_bytes
         budget = min(self._max_bytes, sum(self.usage()) + spare)
-        if spare < _weight(size) and budget < self._max_bytes:
+        if spare < weight(size) and budget < self._max_bytes:
             self._on_shortage(f"its volume has room for {max(budget, 0) >> 20} MiB only")
         return budget
 
@@ -236,7 +239,7 @@ class Space:
                     for entry in os.listdir(descriptor):
                         with suppress(FileNotFoundError):
                             status = os.lstat(entry, dir_fd=descriptor)
-                            total += _weight(status.st_size)
+                            total += weight(status.st_size)
                             found.append(_Victim(status.st_atime_ns, shard, f"{directory}/{entry}"))
                 finally:
                     os.close(descriptor)
@@ -249,7 +252,7 @@ class Space:
             os.unlink(path, dir_fd=self.folder.root)
         except FileNotFoundError:
             return False
-        self._add(pool, shard, -_weight(size))
+        self._add(pool, shard, -weight(size))
         return True
 
     def _open_new(self, path: str) -> int:

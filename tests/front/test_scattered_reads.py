@@ -1,0 +1,95 @@
+"""Small reads that are scattered over a large file fetch slivers, and not whole blocks."""
+
+import os
+import random
+
+import pytest
+
+import warmfs
+from tests.support import KIB, MIB, content, in_threads
+from warmfs.front._runtime import runtime
+from warmfs.testing import Fault
+
+BLOCK, SLIVER = 256 * KIB, 16 * KIB
+DATA = content(64 * MIB)
+# Each in a block of its own, and across two slivers.
+OFFSETS = [index * BLOCK + SLIVER + 5 for index in random.Random(0).sample(range(2, 256, 3), 80)]
+
+
+@pytest.fixture(autouse=True)
+def stored(server):
+    server.put("bucket", "a", DATA)
+    warmfs.configure(stat_max_age="1h")
+
+
+def read_at(file, offsets, size=16 * KIB):
+    for offset in offsets:
+        file.seek(offset)
+        assert file.read(size) == DATA[offset : offset + size]
+
+
+def downloads(server):
+    return sum(request.kind == "download" for request in server.requests)
+
+
+def test_after_two_lone_reads_only_slivers_are_fetched_and_they_are_kept(server, fs):
+    read_at(fs.open("bucket/a"), OFFSETS[:12])
+    assert (downloads(server), server.bytes_sent) == (13, 3 * BLOCK + 10 * 2 * SLIVER)
+    server.clear_log()
+    fs.invalidate_cache()  # Revalidating keeps them.
+    read_at(fs.open("bucket/a"), OFFSETS[11::-1])
+    assert fs.cat_file("bucket/a", OFFSETS[7], OFFSETS[7] + 9) == DATA[OFFSETS[7] :][:9]
+    assert server.bytes_sent == 0
+    runtime.caches.blocks.table.audit()
+
+
+def test_threads_share_each_sliver(server, fs):
+    in_threads(8, lambda _: read_at(fs.open("bucket/a"), OFFSETS[:12]))
+    assert server.bytes_sent == 3 * BLOCK + 10 * 2 * SLIVER
+
+
+def test_a_reader_that_goes_on_to_want_everything_pays_little(server, fs):
+    everything = random.Random(1).sample(range(0, len(DATA), 16 * KIB), 4096)
+    read_at(fs.open("bucket/a"), everything)
+    assert server.bytes_sent <= len(DATA) * (1 + 1 / 128)
+    assert downloads(server) <= 256 * (1 + 1 / 8)
+
+
+def test_a_header_and_its_record_share_a_request(server, fs):
+    with fs.open("bucket/a") as file:
+        for offset in OFFSETS:
+            read_at(file, [offset], 8)
+            read_at(file, [offset + 8], 100 * KIB)
+    assert downloads(server) == 1 + len(OFFSETS)
+
+
+def test_slivers_belong_to_one_version(server, fs):
+    read_at(file := fs.open("bucket/a"), OFFSETS[:6])
+    server.put("bucket", "a", other := bytes(len(DATA)))
+    read_at(file, OFFSETS[5:6])
+    with pytest.raises(warmfs.FileChangedError):
+        read_at(file, OFFSETS[6:7])
+    assert fs.cat_file("bucket/a", OFFSETS[5], OFFSETS[5] + 99) == other[:99]
+    assert warmfs.stats().cached_bytes <= BLOCK
+
+
+def test_a_failed_checksum_drops_slivers_too(server, fs):
+    read_at(file := fs.open("bucket/a"), OFFSETS[:6])
+    server.inject(Fault(kind="download", flip_bit=True, times=1))
+    file.seek(0)
+    with pytest.raises(warmfs.errors.ChecksumError):
+        while file.read(MIB):
+            pass
+    assert warmfs.stats().cached_bytes == 0
+
+
+def test_a_forked_child_reads_slivers_under_the_new_lock(fs):
+    read_at(file := fs.open("bucket/a"), OFFSETS[:6])
+    with runtime.caches.blocks.loader.lock:
+        if (child := os.fork()) == 0:
+            try:
+                read_at(file, OFFSETS[:12])
+                os._exit(0)
+            finally:
+                os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
