@@ -27,7 +27,7 @@ def delivery(request, monkeypatch):
     """Runs each test with and without native batching, on connections of its own."""
     monkeypatch.setattr(_http, "connections", Connections())
     if request.param == "callbacks":
-        monkeypatch.setattr(Batcher, "create", lambda curl: None)
+        monkeypatch.setattr(Batcher, "create", lambda *arguments: None)
     return request.param
 
 

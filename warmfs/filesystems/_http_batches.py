@@ -20,8 +20,6 @@ from typing import NamedTuple
 
 import pycurl
 
-# The cache's default block, which no reader gets before its last byte anyway.
-_BATCH_SIZE = 256 * 1024
 # Above the 300 KiB at which libcurl itself refuses a reply's headers.
 _HEAD_SIZE = 320 * 1024
 
@@ -54,17 +52,17 @@ class Batcher:
     """The streams of one libcurl handle."""
 
     @classmethod
-    def create(cls, curl: pycurl.Curl) -> "Batcher | None":
+    def create(cls, curl: pycurl.Curl, batch_size: int) -> "Batcher | None":
         native = _find_native()
-        return None if native is None else cls(curl, native)
+        return None if native is None else cls(curl, batch_size, native)
 
-    def __init__(self, curl: pycurl.Curl, native: _Native) -> None:
+    def __init__(self, curl: pycurl.Curl, batch_size: int, native: _Native) -> None:
         self._libc, self._quick = native.libc, native.quick
         libc = native.quick
         self._purge = libc["__fpurge"]
         self._receive: Callable[[memoryview | bytes], bool] | None = None
         self._lock = threading.Lock()  # Keeps a flush from another thread apart from `close`.
-        buffer, self._head = _untouched(_BATCH_SIZE), _untouched(_HEAD_SIZE)
+        buffer, self._head = _untouched(batch_size), _untouched(_HEAD_SIZE)
         view, address = memoryview(buffer).cast("B"), ctypes.addressof(buffer)
 
         def drain(cookie: None, data: int, size: int) -> int:
@@ -77,7 +75,7 @@ class Batcher:
         self._head_stream = c_void_p(libc.fmemopen(self._head, c_size_t(_HEAD_SIZE), b"w"))
         if not (self._stream and self._head_stream):
             raise MemoryError
-        libc.setvbuf(self._stream, buffer, c_int(_FULLY_BUFFERED), c_size_t(_BATCH_SIZE))
+        libc.setvbuf(self._stream, buffer, c_int(_FULLY_BUFFERED), c_size_t(batch_size))
         libc.setvbuf(self._head_stream, None, c_int(_UNBUFFERED), c_size_t(0))
         handle = c_void_p.from_address(id(curl) + native.handle_offset)
         for function, data, stream in (

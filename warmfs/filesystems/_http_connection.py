@@ -16,8 +16,9 @@ from warmfs._checksums import Bytes
 from warmfs.filesystems._http_batches import Batcher
 from warmfs.filesystems._http_trust import Trust
 
-# Bytes per system call. Larger buffers fall out of the CPU's cache.
-_BUFFER_SIZE = 256 * 1024
+# Bytes per system call, and per batch. The large size is the cache's default block, which no reader
+# gets before its last byte anyway; more would fall out of the CPU's cache.
+_LARGE_BUFFER, _SMALL_BUFFER = 256 * 1024, 32 * 1024
 
 # A stalled transfer is ended by shutting its socket down from outside, since libcurl's progress
 # callback would take the GIL for every chunk. That needs inode numbers to recognise sockets by.
@@ -88,8 +89,10 @@ class Exchange:
 class Connection:
     """A libcurl handle and the one connection that it keeps. One exchange uses it at a time."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, large: bool) -> None:
         self.route = route
+        self.large = large
+        buffer_size = _LARGE_BUFFER if large else _SMALL_BUFFER
         self.idle_since = 0.0
         # Descriptor and inode of the latest sockets: libcurl may try several addresses at once.
         self._sockets: deque[tuple[int, int]] = deque(maxlen=8)
@@ -101,14 +104,14 @@ class Connection:
         curl.setopt(pycurl.MAXCONNECTS, 1)
         curl.setopt(pycurl.TCP_KEEPALIVE, 1)
         curl.setopt(pycurl.LOW_SPEED_LIMIT, 1)
-        curl.setopt(pycurl.BUFFERSIZE, _BUFFER_SIZE)
-        curl.setopt(pycurl.UPLOAD_BUFFERSIZE, _BUFFER_SIZE)
+        curl.setopt(pycurl.BUFFERSIZE, buffer_size)
+        curl.setopt(pycurl.UPLOAD_BUFFERSIZE, buffer_size)
         curl.setopt(pycurl.USERAGENT, "warmfs")
         if route.proxy is not None:
             curl.setopt(pycurl.PROXY, route.proxy)
         if route.origin.startswith("https"):
             self._configure_tls()
-        self._batcher = Batcher.create(curl)
+        self._batcher = Batcher.create(curl, buffer_size)
 
     def _configure_tls(self) -> None:
         curl, trust = self._curl, self.route.trust

@@ -18,6 +18,8 @@ _TICK_SECONDS = 0.25
 _KEEP_SECONDS = 50.0
 # Longest wait for other threads to leave libcurl, at a fork, at exit and after Ctrl-C.
 _SETTLE_SECONDS = 1.0
+# Buffers lie outside the cache's budget, so only enough connections to fill a link get large ones.
+_LARGE_PER_ROUTE = 34
 
 
 class UnwantedError(Exception):
@@ -25,7 +27,7 @@ class UnwantedError(Exception):
 
 
 class Connections:
-    """Runs exchanges on kept connections, the most recently used first."""
+    """Runs exchanges on kept connections, large and recently used ones first."""
 
     def __init__(self) -> None:
         self._all: set[Connection] = set()
@@ -72,15 +74,14 @@ class Connections:
         with self._lock:
             self._enter_unsafe()
             idle = self._idle.setdefault(route, [])
-            connection = idle.pop() if idle else None
+            connection = _take(idle)
             self._running.add(exchange)
             watched, self._watching = self._watching, True
         try:
             if not watched:
                 self._start_watching()
             if connection is None:
-                connection = Connection(route)
-                self._all.add(connection)
+                connection = self._connect(route)
             exchange.connection = connection
             connection.perform(exchange, self._leave_unsafe)
         except Exception:
@@ -96,6 +97,12 @@ class Connections:
                     idle.append(connection)
         if exchange.error is not None:
             raise exchange.error
+
+    def _connect(self, route: Route) -> Connection:
+        large = sum(other.large and other.route == route for other in list(self._all))
+        connection = Connection(route, large < _LARGE_PER_ROUTE)
+        self._all.add(connection)
+        return connection
 
     def _enter_unsafe(self) -> None:
         while self._forks or (
@@ -179,6 +186,13 @@ class Connections:
             for exchange in list(self._running):
                 exchange.stop(TransientError("the process is exiting"))
             self._changed.wait_for(lambda: not self._running, _SETTLE_SECONDS)
+
+
+def _take(idle: list[Connection]) -> Connection | None:
+    for index in reversed(range(len(idle))):
+        if idle[index].large:
+            return idle.pop(index)
+    return idle.pop() if idle else None
 
 
 class _AfterExitHandlers:
