@@ -167,11 +167,26 @@ def test_an_upload_that_someone_aborted_is_not_a_success(server, backend):
 def test_a_rival_with_the_same_bytes_is_not_our_success(server, backend):
     rival = connect(server)
     server.fail("PUT", status=500, after=lambda: put(rival, "bkt/f", b"x", "create"))
-    with pytest.raises(FileExistsError):
+    with pytest.raises(OSError, match="whether it worked"):
         put(backend, "bkt/f", b"x", "create")
     server.fail("PUT", status=500, after=lambda: put(rival, "bkt/f", b"x", "append"))
     put(backend, "bkt/f", b"x", "append")
     assert server.get("bkt/f") == b"xxx"
+
+
+@pytest.mark.parametrize("mode", ["create", "overwrite"])
+def test_a_write_that_landed_and_was_replaced_is_not_called_refused(server, backend, mode):
+    terms = {"if_version": server.put("bkt/f", b"old")["ETag"]} if mode == "overwrite" else {}
+    server.fail("PUT", lose_reply=True, after=lambda: server.put("bkt/f", b"rival"))
+    with pytest.raises(OSError, match="whether it worked"):
+        put(backend, "bkt/f", b"ours", mode, **terms)
+    assert server.get("bkt/f") == b"rival"
+
+
+def test_a_throttled_write_that_is_then_beaten_is_refused(server, backend):
+    server.fail("PUT", status=503, code="SlowDown", after=lambda: server.put("bkt/f", b"rival"))
+    with pytest.raises(FileExistsError):
+        put(backend, "bkt/f", b"ours", "create")
 
 
 @pytest.mark.parametrize("later", [2, 32])

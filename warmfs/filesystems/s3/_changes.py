@@ -44,7 +44,7 @@ def open_writer(client: Client, request: WriteRequest) -> Writer:
 
 
 def put_marker(client: Client, path: str, params: Params) -> None:
-    S3Upload(client, path + "/", params, ABSENT).put(_NOTHING)
+    S3Upload(client, path + "/", params, ABSENT, may_repeat=True).put(_NOTHING)
 
 
 def _expectation(client: Client, request: WriteRequest, params: Params) -> str | None:
@@ -132,14 +132,14 @@ class _Appender(Writer):
         ):
             raise changed(path)
         if found is None or old is None:
-            upload, download = S3Upload(client, path, self._params, ABSENT), None
+            upload, download = S3Upload(client, path, self._params, ABSENT, may_repeat=True), None
         elif not self._size:
             return
         else:
             by_copy = old.size >= _MIN_PART_BYTES and not client.options.fixed_upload_size
             base, download = (old, None) if by_copy else (None, old)
             params = _carried(client, path, found, self._params, in_place=True)
-            upload = S3Upload(client, path, params, old.etag, base=base)
+            upload = S3Upload(client, path, params, old.etag, base=base, may_repeat=wanted is None)
         writer = PartWriter(upload, upload.crc)
         try:
             if download:

@@ -82,6 +82,8 @@ class S3Upload:
 
     A conditional write marks the object's metadata, after the marks of those that it builds on.
     When a reply is lost, the mark tells its own success from a rival's with the same bytes.
+    If a rival's object is there instead, it may have replaced ours, so the outcome is unknown.
+    That is an error of its own, unless `may_repeat` says that the caller can take it as a defeat.
     """
 
     def __init__(
@@ -92,7 +94,9 @@ class S3Upload:
         expect: str | None = None,
         *,
         base: Source | None = None,
+        may_repeat: bool = False,
     ) -> None:
+        self._may_repeat = may_repeat
         self._client = client
         self._path = path
         self._params = params = {**client.options.params, **params}
@@ -263,14 +267,16 @@ class S3Upload:
         if unsure and head(self._client, self._path, self._params) is None:
             raise changed(self._path)
         in_doubt = conflicted = False
+        only_throttled = True
 
         def attempt() -> None:
-            nonlocal in_doubt, conflicted
+            nonlocal in_doubt, conflicted, only_throttled
             try:
                 send()
             except TransientError as error:
                 if RefusalError.behind(error).code != CONFLICT:
                     in_doubt = True
+                    only_throttled &= error.throttled
                 elif self._id is not None:
                     # S3 will not complete this upload after a conflict.
                     conflicted = True
@@ -289,6 +295,9 @@ class S3Upload:
                 return
             if not beaten:
                 raise
+            if not (only_throttled or self._may_repeat):
+                message = "A reply was lost, and another write hides whether it worked"
+                raise OSError(errno.EIO, message, self._path) from None
             # A conflict can also be with a delete, and then nothing exists.
             if self._expect == ABSENT and (
                 not conflicted or head(self._client, self._path, self._params)
