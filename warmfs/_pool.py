@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -40,6 +41,9 @@ class Pool:
 
     def start(self, job: Callable[[], object], priority: int = 0) -> None:
         """Run `job`, which must deal with its own errors."""
+        if sys.is_finalizing():  # No other thread will ever run again.
+            job()
+            return
         with self._lock:
             heapq.heappush(self._jobs, (priority, next(self._order), job))
             if self._threads - len(self._idle) >= self._size:

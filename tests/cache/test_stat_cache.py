@@ -103,19 +103,19 @@ def test_an_interrupted_computation_strands_nobody():
 def test_an_answer_that_raced_with_a_delete_is_not_stored():
     cache = StatCache(60)
     assert cache.lookup_or_compute("a", lambda: cache.delete("a") or "old") == "old"
-    ticket = cache.ticket()
+    ticket = cache._ticket()
     cache.delete("b")
-    cache.insert("b", "old", ticket)
+    cache._insert("b", "old", ticket)
     assert len(cache) == 0
 
 
 def test_age_counts_from_the_question_and_a_slow_answer_loses():
     clock = Clock()
     cache = StatCache(5, clock=clock)
-    ticket = cache.ticket()
+    ticket = cache._ticket()
     clock.now = 4
     cache.insert("a", "new")
-    cache.insert("a", "old", ticket)
-    cache.insert("b", "old", ticket)
+    cache._insert("a", "old", ticket)
+    cache._insert("b", "old", ticket)
     clock.now = 6
     assert (cache.lookup("a"), cache.lookup("b")) == ("new", None)

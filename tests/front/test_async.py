@@ -176,3 +176,12 @@ def test_rsync(server, monkeypatch, tmp_path):
     rsync("warmgs://bucket/d", f"file://{tmp_path}/out", fs=generic)
     assert (tmp_path / "out/a").read_bytes() == DATA
     assert (tmp_path / "out/e/b").read_bytes() == b"b"
+
+
+def test_a_write_beside_a_cached_file_makes_the_next_read_ask_again(server, fs):
+    warmfs.configure(stat_max_age="1h")
+    server.put("bucket", "d/x", b"old")
+    assert asyncio.run(fs._cat_file("bucket/d/x")) == b"old"
+    server.put("bucket", "d/x", b"new")
+    fs.pipe_file("bucket/d/y", b"")
+    assert asyncio.run(fs._cat_file("bucket/d/x")) == b"new"

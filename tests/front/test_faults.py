@@ -1,6 +1,7 @@
 """Reads on a bad network: retries, hedges, deadlines and checksums."""
 
 import threading
+import traceback
 
 import pytest
 
@@ -152,3 +153,22 @@ def test_lasting_damage_is_an_error(server, fs, tmp_path):
     with pytest.raises(ChecksumError):
         fs.get("bucket/a", tmp_path / "a")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_reader_that_steps_back_is_still_verified(server, fs):
+    server.put("bucket", "a", content(MIB))
+    server.inject(Fault(kind="download", flip_bit=True, times=1))
+    with fs.open("bucket/a") as file:
+        file.read(100_000)
+        file.seek(99_000)
+        file.read(4000)
+        with pytest.raises(warmfs.errors.ChecksumError):
+            file.read()
+
+
+def test_a_malformed_proxy_fails_at_once_and_keeps_its_password(server, monkeypatch):
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.setenv("http_proxy", "http://me:hunter2#x@127.0.0.1:9")
+    with pytest.raises(OSError, match="proxy's URL is malformed") as caught:
+        warmfs.filesystem("gs", token="anon", endpoint_url=server.url).cat_file("bucket/a")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

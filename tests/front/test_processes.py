@@ -154,3 +154,27 @@ def test_hundreds_of_streams_stay_within_the_budget(server, threads):
     assert crc == crc32c(data)
     assert growth <= 128 + 64
     assert server.bytes_sent <= 1.25 * 300 * len(data)
+
+
+def test_a_finaliser_that_reads_at_shutdown_gets_cached_bytes_or_an_error(server):
+    server.put("bucket", "a", content(40 * MIB))
+    server.inject(Fault(kind="download", when=lambda r: "bytes=0-" not in r.range, hang=60))
+    source = script("""
+        import os
+        from warmfs.cache._source import Urgency
+        class Last:
+            def __del__(self, write=os.write, OSError=OSError):
+                write(1, b"%d" % len(self.file.read(100)))
+                for read in (self.file.read, lambda: self.fs.cat_file("bucket/b")):
+                    try:
+                        read()
+                    except OSError as error:
+                        write(1, b", " + error.strerror.encode())
+        last = Last()
+        last.fs, last.file = fs, fs.open("bucket/a")
+        last.file.pread(0, 1)
+        file = last.file  # Leave requests in flight, whose threads will never finish them.
+        file._blocks.request(file._version, 0, file.size, file._stream, Urgency.AHEAD)
+    """)
+    refusal = ", the interpreter is shutting down; use atexit instead"
+    assert run_script(source, server.url) == "100" + 2 * refusal

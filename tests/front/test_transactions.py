@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import multiprocessing
 
 import fsspec
 import pytest
@@ -145,3 +146,32 @@ def test_moves_and_deletes_do_not_wait(store):
         store.fs.rm(store / "b")
         raise Boom
     assert store.files() == {"moved": b"1"}
+
+
+def test_a_started_transaction_may_be_ended_by_with(store):
+    with store.fs.start_transaction():
+        store.fs.pipe_file(store / "a", b"1")
+        assert store.files() == {}
+    store.fs.pipe_file(store / "b", b"2")
+    assert store.files() == {"a": b"1", "b": b"2"}
+
+
+def test_a_failed_inner_block_loses_its_own_files_only(store):
+    with store.fs.transaction:
+        store.fs.pipe_file(store / "a", b"1")
+        with pytest.raises(Boom), store.fs.transaction:
+            store.fs.pipe_file(store / "b", b"half")
+            raise Boom
+    assert (store.files(), store.unfinished()) == ({"a": b"1"}, [])
+
+
+def test_a_forked_child_writes_outside_the_transaction(store):
+    fs = store.fs
+    with fs.transaction:
+        fs.pipe_file(store / "parent", b"1")
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=fs.pipe_file, args=(store / "child", b"2"))
+        child.start()
+        child.join()
+        assert store.files() == {"child": b"2"}
+    assert store.files() == {"child": b"2", "parent": b"1"}

@@ -40,7 +40,9 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"'} if site.etags else {}
         if site.compresses and "gzip" in self.headers.get("Accept-Encoding", ""):
             data, headers["Content-Encoding"] = gzip.compress(data, 1), "gzip"
-        if site.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+        if site.ranges and (
+            wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        ):
             part = data[int(wanted[1]) : int(wanted[2]) + 1]
             return self.reply(206 if part else 416, part, headers)
         self.reply(200, data, headers)

@@ -193,6 +193,12 @@ def test_an_exception_under_fsspecs_caching_layers(stores, tmp_path, cache):
         raise Boom
     assert_untouched(store)
 
+    with pytest.raises(Boom), contextlib.ExitStack() as stack:
+        opened = fsspec.open(f"{cache}::{store.url('f')}", "wb", **options)
+        stack.enter_context(opened).write(b"half")
+        raise Boom
+    assert_untouched(store)
+
     class SavesOnError(contextlib.nullcontext):
         def __exit__(self, *error):
             with fsspec.open(f"{cache}::{store.url('f')}", "wb", **options) as file:

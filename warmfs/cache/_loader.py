@@ -1,6 +1,7 @@
 """Brings blocks into the table: claims them, merges them into requests, and wakes their readers."""
 
 import copy
+import sys
 import threading
 import time
 from collections import OrderedDict
@@ -163,6 +164,8 @@ class Loader:
             # It is still queued, or an interrupt kept its owner from queueing it. Whichever of
             # the two jobs runs first does the work.
             self._queue(fetch, Urgency.HINT if source.keep else Urgency.NEEDED)
+        elif sys.is_finalizing():
+            self.settle(fetch, None)  # Its thread will never run again, so the reader starts anew.
         began = time.perf_counter()
         signal.acquire()
         if not source.keep:

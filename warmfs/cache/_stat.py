@@ -67,12 +67,15 @@ class StatCache(Generic[V]):
             entry = self._fresh(key, self._limit(max_age))
         return entry[1] if entry else None
 
-    def ticket(self) -> Ticket:
-        """Take this before asking the store, and give it to `insert` with the answer."""
+    def insert(self, key: Hashable, value: V) -> None:
+        self._insert(key, value, None)
+
+    def _ticket(self) -> Ticket:
+        """Take this before asking the store, and give it to `_insert` with the answer."""
         return Ticket(self._clock(), self._deletions)
 
-    def insert(
-        self, key: Hashable, value: V, ticket: Ticket | None = None, max_age: float | None = None
+    def _insert(
+        self, key: Hashable, value: V, ticket: Ticket | None, max_age: float | None = None
     ) -> None:
         """Store a value, which is as old as `ticket`.
 
@@ -88,9 +91,9 @@ class StatCache(Generic[V]):
         Threads that ask for one key share one call, and its error. Errors are never stored, and
         a thread takes `FileNotFoundError` only from a call that began after it asked.
         """
-        return self.lookup_or_fetch(key, lambda: (compute(), 0.0))
+        return self._lookup_or_fetch(key, lambda: (compute(), 0.0))
 
-    def lookup_or_fetch(
+    def _lookup_or_fetch(
         self,
         key: Hashable,
         fetch: Callable[[], tuple[V, float]],

@@ -15,7 +15,7 @@ from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._layout import Entry, Part, wrong_checksum
 from warmfs.checkpoint._ranges import SPAN_BYTES, Selection, Span, select, spans
 from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array, raw_dtype, swap_bytes
-from warmfs.front import Piece, read_pieces
+from warmfs.front._pieces import Piece, read_pieces
 
 Advance = Callable[[int], object]
 """Told each number of bytes that is done."""

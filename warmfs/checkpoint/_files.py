@@ -10,8 +10,8 @@ from typing import IO, Any, TypeVar
 from warmfs._pool import Pool
 from warmfs.checkpoint._layout import CheckpointError, bad, describe
 from warmfs.errors import ChecksumError, FileChangedError, changed
-from warmfs.front import resolve
 from warmfs.front._reader import ReadFile
+from warmfs.front._schemes import resolve
 
 T = TypeVar("T")
 

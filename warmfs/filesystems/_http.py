@@ -167,6 +167,8 @@ class Transport:
                         parse_head(exchange.lines).status or "no reply",
                         (time.monotonic() - started) * 1000,
                     )
+            if message.startswith("Unsupported proxy"):  # It goes on to quote the password.
+                raise OSError(errno.EINVAL, "the proxy's URL is malformed, or of an unknown kind")
             if code != _CURL_UNTRUSTED or not self._trust_next(route):
                 raise _failure(code, f"{method} {_public(url)}: {message}")
 

@@ -1,6 +1,6 @@
 """The process's connections: reuse, a watch on silent ones, and safety at fork and exit."""
 
-import atexit
+import errno
 import os
 import sys
 import threading
@@ -8,6 +8,7 @@ import time
 from concurrent.futures import wait
 from contextlib import suppress
 
+from warmfs._exit import after_exit_handlers
 from warmfs._fork import reset_after_fork
 from warmfs._pool import Pool
 from warmfs.errors import TransientError
@@ -53,8 +54,10 @@ class Connections:
 
     def run(self, route: Route, exchange: Exchange) -> None:
         """Run the exchange. Raises `exchange.error` if there is one, else any `pycurl.error`."""
+        if sys.is_finalizing():  # pycurl no longer calls back into Python.
+            raise OSError(errno.ECANCELED, "the interpreter is shutting down; use atexit instead")
         on_main = threading.current_thread() is threading.main_thread()
-        if not on_main or self._closed or sys.is_finalizing():
+        if not on_main or self._closed:
             return self._run(route, exchange)
         # Signal handlers would run inside libcurl's callbacks, or not at all while it waits.
         future = self._stand_ins.submit(lambda: self._run(route, exchange))
@@ -120,8 +123,7 @@ class Connections:
     def _start_watching(self) -> None:
         # No thread can start once the interpreter is exiting; libcurl's own timeout remains.
         with suppress(RuntimeError):
-            if not sys.is_finalizing():
-                threading.Thread(target=self._watch, name="warmfs-watch", daemon=True).start()
+            threading.Thread(target=self._watch, name="warmfs-watch", daemon=True).start()
 
     def _watch(self) -> None:
         while True:
@@ -195,16 +197,8 @@ def _take(idle: list[Connection]) -> Connection | None:
     return idle.pop() if idle else None
 
 
-class _AfterExitHandlers:
-    """Closes the pool when `atexit` drops this object, so every handler can still do I/O."""
-
-    def __del__(self) -> None:
-        if not threading.main_thread().is_alive():
-            connections.close()
-
-
 connections = Connections()
-atexit.register(id, _AfterExitHandlers())
+after_exit_handlers(connections.close)  # So that every handler can still do I/O.
 os.register_at_fork(
     before=connections.before_fork, after_in_parent=connections.after_fork_in_parent
 )

@@ -12,7 +12,6 @@ from warmfs._pool import Pool
 from warmfs.errors import ChecksumError
 from warmfs.front._filesystem import SyncFileSystem
 from warmfs.front._ranges import resolve
-from warmfs.front._runtime import runtime
 from warmfs.front._version import Version
 
 _pool = Pool("warmfs-async", 128)
@@ -109,7 +108,7 @@ class AsyncFace(SyncFileSystem):
         """
         store = self._store
         name, revision = self._locate(path)
-        known = runtime.caches.stats.lookup(store.key(name, revision or ""), store.max_age)
+        known = store.recall(name, revision)
         if known is None or known.stat.is_dir or store.local:
             return None
         version = Version(store, known.stat, revision)

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
+from warmfs._fork import reset_after_fork
 from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs.errors import UnsupportedError, not_found
 from warmfs.front._namespace import Namespace, has_magic
 from warmfs.front._store import Store
-from warmfs.front._transaction import Transaction
+from warmfs.front._transaction import Started, Transaction
 from warmfs.plugins import Backend, Capability, FileStat, Retry
 from warmfs.plugins._registry import registry
 
@@ -70,7 +71,8 @@ class BaseFileSystem(AbstractFileSystem):
         `math.inf` declares its files immutable. `timeout` is how many seconds an operation may go
         on failing or stay silent.
         """
-        self._thread = _PerThread()
+        self._after_fork()
+        reset_after_fork(self)
         super().__init__()
         self.asynchronous = asynchronous
         self.version_aware = bool(parse("version_aware", parse_switch, version_aware))
@@ -109,6 +111,15 @@ class BaseFileSystem(AbstractFileSystem):
         return name, registration.backend(**options), registration.capabilities
 
     # One instance serves all threads, and a transaction must not capture the others' writes.
+
+    def _after_fork(self) -> None:
+        self._thread = _PerThread()  # Nor a child's, which would never be committed.
+
+    def start_transaction(self) -> Started:
+        return Started(self.transaction)
+
+    def end_transaction(self) -> None:
+        self.transaction.__exit__(None)
 
     @property
     def _intrans(self) -> bool:

@@ -1,5 +1,6 @@
 """The threads that talk to one endpoint, and the watch kept on their requests."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Link:
     def watch(self, watched: Watched) -> None:
         with self._lock:
             self._watched.add(watched)
-            if self._watching:
+            if self._watching or sys.is_finalizing():
                 return
             self._watching = True
         try:

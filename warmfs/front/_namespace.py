@@ -67,7 +67,7 @@ class Namespace:
         key = store.key(path, "/directory")
         if cache.lookup(key, store.max_age) and not cache.lookup(store.key(path), store.max_age):
             return implied(path)
-        ticket = cache.ticket()
+        ticket = cache._ticket()
         absence = not_found(path)
         if not slash:
             try:
@@ -78,7 +78,7 @@ class Namespace:
                 absence = error  # A grant on "d/*" does not cover the name "d".
         if next(self._entries(ListRequest(path, limit=1)), None):
             if not slash:
-                cache.insert(key, True, ticket, store.max_age)
+                cache._insert(key, True, ticket, store.max_age)
             return implied(path)
         if slash and (stat := store.stat(path)).is_dir:  # An empty bucket.
             return stat
@@ -256,7 +256,7 @@ class Namespace:
         store, caches = self.store, runtime.caches
 
         def fetch() -> tuple[list[FileStat], float]:
-            ticket, start = caches.stats.ticket(), join(path, prefix)
+            ticket, start = caches.stats._ticket(), join(path, prefix)
             entries = {
                 (stat.path, stat.is_dir): stat
                 for stat in self._entries(ListRequest(path, prefix, recursive))
@@ -270,7 +270,7 @@ class Namespace:
         if prefix or fresh:
             return fetch()[0]
         # An empty listing may mean absence, which is never cached.
-        found: list[FileStat] = caches.listings.lookup_or_fetch(
+        found: list[FileStat] = caches.listings._lookup_or_fetch(
             key, fetch, store.listing_max_age, accept=bool
         )
         return found

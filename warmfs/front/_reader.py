@@ -133,6 +133,8 @@ class ReadFile(io.BufferedIOBase):
                 # From the start of the file, bytes must pass the verifier.
                 data = self._blocks.peek(self._version, position, size) if position else None
                 if data is not None and not self._stream.closed:
+                    if self._verifier:
+                        self._verifier.feed(position, data)
                     self._position = self._next = position + size
                     self._seen = True
                     return data

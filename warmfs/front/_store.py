@@ -142,6 +142,12 @@ class Store:
             raise os_error(EISDIR, path)
         return Version(self, stat, revision)
 
+    def recall(self, path: str, revision: str | None) -> Known | None:
+        """What this process knows of a path and may still believe. It never waits for I/O."""
+        key = self.key(path, revision or "")
+        known: Known | None = runtime.caches.stats.lookup(key, self.max_age)
+        return known if known and self._is_current(known) else None
+
     def is_known_file(self, path: str) -> bool:
         """Whether `path` is a file of which forgetting leaves nothing stale below it."""
         known: Known | None = runtime.caches.stats.lookup(self.key(path), math.inf)
@@ -153,7 +159,7 @@ class Store:
         for stat in stats if self.max_age != 0 else ():
             if not stat.is_dir:
                 known = Known(stat, asked, private=True)
-                cache.insert(self.key(stat.path), known, ticket, self.max_age)
+                cache._insert(self.key(stat.path), known, ticket, self.max_age)
 
     def forget(self, path: str, revision: str | None = None) -> None:
         """Drop what is known of a path and the directories above it, for every identity."""
@@ -205,8 +211,8 @@ class Store:
             return suffices(known) and self._is_current(known)
 
         caches, key = runtime.caches, self.key(path, revision or "")
-        known: Known | None = caches.stats.lookup(key, self.max_age)
-        if known and accept(known):
+        known = self.recall(path, revision)
+        if known and suffices(known):
             self.counters.stat_hits += 1
             if opening and known.private:
                 self._announce(key, known)
@@ -236,7 +242,7 @@ class Store:
             self._note_current(known.stat, revision)
             return known, 0.0
 
-        learned: Known = caches.stats.lookup_or_fetch(key, learn, max_age, accept)
+        learned: Known = caches.stats._lookup_or_fetch(key, learn, max_age, accept)
         return learned.stat
 
     def _announce(self, key: str, known: Known) -> None:
@@ -285,7 +291,7 @@ class Store:
         if (
             not blocks.enabled
             or start < 0
-            or any(key.startswith(self.identity) for key in keys)
+            or any(key.partition(":")[0].endswith(self.identity) for key in keys)
             or (earlier and blocks.has(Version(self, earlier.stat), start))
         ):
             # What is cached is probably still good, and must not be downloaded again.

@@ -6,7 +6,7 @@ import fsspec.transaction
 
 
 class Transaction(fsspec.transaction.Transaction):
-    """Belongs to one thread. A nested block joins the outer one.
+    """Belongs to one thread. A nested block joins the outer one, unless an exception leaves it.
 
     Nothing is published unless every file is complete. The files then appear one by one, and if
     one fails, those after it are discarded.
@@ -14,35 +14,52 @@ class Transaction(fsspec.transaction.Transaction):
 
     def __init__(self, fs: Any, **kwargs: Any) -> None:
         super().__init__(fs, **kwargs)
-        self._depth = 0
+        self._marks: list[int] = []
+        """For each open block, the number of files that came before it."""
 
     def __enter__(self) -> "Transaction":
-        if not self._depth and self.fs._intrans:
-            self._depth = 1  # `start_transaction` opened it, and `end_transaction` ends it.
-        self._depth += 1
+        self._marks.append(len(self.files))
         self.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self._depth -= 1
-        if self._depth <= 0:
+        mark = self._marks.pop() if self._marks else 0
+        if not self._marks:
             self.complete(commit=kind is None)
+        while kind and len(self.files) > mark:
+            self.files.pop().discard()
 
     def start(self) -> None:
         self.fs._intrans, self.fs._transaction = True, self
 
     def complete(self, commit: bool = True) -> None:
         # One that is already discarded failed in plain sight, and its owner chose to go on.
-        files = [file for file in self.files if not file.discarded]
+        files = [file for file in self.files if not file._discarded]
         self.files.clear()
-        self._depth = 0
+        self._marks.clear()
         self.fs._intrans, self.fs._transaction = False, None
         try:
             if commit:
                 for file in files:
-                    file.check_complete()
+                    file._check_complete()
                 for file in files:
                     file.commit()
         finally:
             for file in files:
                 file.discard()
+
+
+class Started:
+    """A transaction whose block has already begun, so that `with` only has to end it."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction.__enter__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transaction, name)
+
+    def __enter__(self) -> Transaction:
+        return self._transaction
+
+    def __exit__(self, *exception: Any) -> None:
+        self._transaction.__exit__(*exception)

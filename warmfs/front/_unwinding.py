@@ -31,16 +31,16 @@ def unclean_caller() -> Caller | None:
 
 
 def fsspec_is_unwinding() -> bool:
-    """Whether nothing but fsspec stands between the caller and a `with` that an exception leaves.
+    """Whether only fsspec and `ExitStack` stand between the caller and a failing `with` block.
 
     That is how `simplecache::` uploads the half that it has, as if it were a whole file.
     """
     frame = sys._getframe(1).f_back if sys.exception() else None
+    packages = set()
     while frame and not _is_unwinding(frame):
-        if not frame.f_globals.get("__name__", "").startswith("fsspec."):
-            return False
+        packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
         frame = frame.f_back
-    return frame is not None
+    return frame is not None and packages - {"contextlib"} == {"fsspec"}
 
 
 def _is_unwinding(frame: FrameType) -> bool:

@@ -1,7 +1,6 @@
 """The file object for writing. Only a clean close publishes."""
 
 import _thread
-import atexit
 import io
 import logging
 import os
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
+from warmfs._exit import after_exit_handlers
 from warmfs.errors import WriteDeniedError
 from warmfs.front._store import Store
 from warmfs.front._unwinding import unclean_caller
@@ -130,7 +130,7 @@ class WriteFile(io.BufferedIOBase):
         self._count = 0
         self._failure: BaseException | None = None
         self._collected = False
-        self.discarded = False
+        self._discarded = False
         self._lock = threading.RLock()  # Threads may share a handle, and not a backend's writer.
         self._opened_under = unclean_caller()
         self._upload = _Upload(store, request)
@@ -148,7 +148,7 @@ class WriteFile(io.BufferedIOBase):
 
     def write(self, data: "ReadableBuffer", /) -> int:
         if self.closed:
-            if self.discarded and (caller := unclean_caller()) and caller.reason == "finaliser":
+            if self._discarded and (caller := unclean_caller()) and caller.reason == "finaliser":
                 return memoryview(data).nbytes  # A compressor that was collected with this file.
             raise ValueError("I/O operation on closed file")
         self._check_usable()
@@ -189,7 +189,7 @@ class WriteFile(io.BufferedIOBase):
     def commit(self) -> None:
         """Publish, closing the file first. A second call does nothing."""
         self._check_usable()
-        if self.discarded:
+        if self._discarded:
             raise ValueError(f"{self.path!r} was discarded, and cannot be committed")
         self._finish()
         with self._lock, self._aborting():
@@ -198,14 +198,14 @@ class WriteFile(io.BufferedIOBase):
 
     def discard(self) -> None:
         """Close the file and publish nothing. Does nothing after a commit."""
-        self.discarded |= self._upload.writer is not None or not self.closed
+        self._discarded |= self._upload.writer is not None or not self.closed
         with nullcontext() if self._upload.inherited else self._lock:
             self._upload.abort()
             with suppress(Exception):  # Left open, a compressor complains when it is collected.
                 self._out.close()
         super().close()
 
-    def check_complete(self) -> None:
+    def _check_complete(self) -> None:
         """Raise unless the file was closed with all its data in order."""
         self._check_usable()
         if not self.closed:
@@ -247,7 +247,7 @@ class WriteFile(io.BufferedIOBase):
         if self._upload.writer is None or self._upload.inherited:
             self.discard()
             return
-        self.discarded = True
+        self._discarded = True
         super().close()
         # A finaliser can interrupt code that holds a lock which aborting needs. On a thread of
         # its own, the abort then merely waits.
@@ -291,19 +291,10 @@ class WriteFile(io.BufferedIOBase):
             raise
 
 
-class _AfterExitHandlers:
-    """Aborts what is still open at exit, while the upload threads still run.
-
-    Exit handlers may yet close files, and those registered before this import run after ours.
-    `atexit` lets go of its callables only when all have run, so the finaliser does the work.
-    """
-
-    def __call__(self) -> None:
-        pass
-
-    def __del__(self) -> None:
-        for file in list(_unfinished):
-            file._drop()
+def _drop_unfinished() -> None:
+    for file in list(_unfinished):
+        file._drop()
 
 
-atexit.register(_AfterExitHandlers())
+# Exit handlers may yet close files. What they leave is aborted while the upload threads still run.
+after_exit_handlers(_drop_unfinished)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from warmfs.front import resolve
+from warmfs.front._schemes import resolve
 
 __all__: list[str] = []
 
