@@ -280,7 +280,10 @@ def test_a_sinks_exception_passes_through_silently(server, capfd, where, error):
     assert read(connect(server), "b/k").data == DATA
 
 
-def test_ctrl_c_ends_a_stalled_read(server, capfd):
+def test_ctrl_c_ends_a_stalled_read(server, capfd, request):
+    # A background job inherits it ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     server.inject(Fault(hang=60, before=lambda _: os.kill(os.getpid(), signal.SIGINT), times=1))
     with pytest.raises(KeyboardInterrupt):
         read(connect(server, deadline=30), "b/k")
