@@ -57,10 +57,10 @@ def test_a_reader_that_goes_on_to_want_everything_pays_little(server, fs):
 
 def test_a_header_and_its_record_share_a_request(server, fs):
     with fs.open("bucket/a") as file:
-        for offset in OFFSETS:
+        for offset in OFFSETS[:28]:
             read_at(file, [offset], 8)
             read_at(file, [offset + 8], 100 * KIB)
-    assert downloads(server) == 1 + len(OFFSETS)
+    assert downloads(server) == 1 + 28
 
 
 def test_slivers_belong_to_one_version(server, fs):
@@ -93,3 +93,23 @@ def test_a_forked_child_reads_slivers_under_the_new_lock(fs):
             finally:
                 os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def shuffled_records(fs, count):
+    for index in random.Random(2).sample(range(1024), count):
+        start = index * 64 * KIB
+        assert fs.cat_file("bucket/a", start, start + 64 * KIB) == DATA[start : start + 64 * KIB]
+
+
+def test_shuffled_records_bring_their_neighbours_once_they_cover_an_eighth(server, fs):
+    shuffled_records(fs, 30)
+    assert server.bytes_sent <= 30 * BLOCK
+    shuffled_records(fs, 1024)
+    assert server.bytes_sent == len(DATA)
+    assert downloads(server) < 256 * 0.6
+
+
+def test_a_full_cache_fetches_no_neighbours(server, fs):
+    warmfs.configure(max_bytes="12MiB")
+    shuffled_records(fs, 200)
+    assert server.bytes_sent == downloads(server) * BLOCK <= 200 * BLOCK

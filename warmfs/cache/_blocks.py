@@ -12,7 +12,7 @@ from warmfs._memory import build_bytes
 from warmfs.cache._fetch import Stream
 from warmfs.cache._gather import Gather, Span, plan
 from warmfs.cache._loader import Loader, own_copy
-from warmfs.cache._readahead import request_size
+from warmfs.cache._readahead import bulk_request_size
 from warmfs.cache._slivers import MIN_SLIVER, SLIVERS_PER_BLOCK, Sliced, use_slivers
 from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
 from warmfs.cache._table import Block, BlockTable, FetchState
@@ -154,7 +154,7 @@ class BlockCache:
         """
         parts = [part for span in spans for part in self._split_by_presence(span)]
         absent = [span for span, present in parts if not present]
-        size = request_size(sum(len(span.out) for span in absent))
+        size = bulk_request_size(sum(len(span.out) for span in absent))
         gap = _MAX_GAP
         if self.shared:
             # It deals in whole blocks, so two requests must not share one.
@@ -293,7 +293,9 @@ class BlockCache:
                 self._use(block, source, position, stop, stream)
                 blocks.append(block)
             if blocks and (stalled or (stream.ahead and stream.ahead.window)):
-                fetches = self.loader.plan(source, position, stop, stream)
+                self.loader.note_progress(stream)
+                if stalled or not stream.is_supplied(stop):
+                    fetches = self.loader.plan(source, position, stop, stream)
                 if stop == source.size:
                     self.loader.forget(stream)
         if fetches:
@@ -314,6 +316,8 @@ class BlockCache:
         with self.loader.lock:
             self.loader.note_stall(stream)
             fetches = self.loader.plan(source, position, stop, stream)
+            if not self.shared:
+                fetches += self.loader.plan_neighbours(source, position, stop, stream)
             block = self.table.get(source.key, position // self.block_size)
         self.loader.start(fetches)
         if block:

@@ -1,11 +1,12 @@
 """One request, as it fills a row of blocks."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
 from warmfs._checksums import Bytes
 from warmfs.cache._arena import Arena
-from warmfs.cache._readahead import ReadAhead
+from warmfs.cache._readahead import MAX_REQUEST, MAX_WINDOW, ReadAhead
 from warmfs.cache._source import Cancelled, Source, Urgency
 from warmfs.cache._table import Block
 
@@ -15,14 +16,21 @@ _NO_VIEW = memoryview(b"")
 class Stream:
     """One reader's claim on the future. Closing it cancels what was fetched only for it."""
 
-    __slots__ = ("ahead", "closed", "frontier")
+    __slots__ = ("ahead", "closed", "frontier", "resumed")
 
     def __init__(self, ahead: ReadAhead | None = None) -> None:
         self.ahead = ahead
         self.frontier = 0
         """Up to here, the bytes ahead of the reader have been asked for."""
+        self.resumed = -math.inf
+        """When its reader last stopped waiting."""
         self.closed = False
         """Set without a lock, so that a finaliser may do it."""
+
+    def is_supplied(self, stop: int) -> bool:
+        """Whether its window is the largest, and too full for another request."""
+        wide = self.ahead is not None and self.ahead.window == MAX_WINDOW
+        return wide and self.frontier > stop + MAX_WINDOW - MAX_REQUEST
 
     def observe(self, start: int, stop: int) -> None:
         """Record a read that is about to begin."""

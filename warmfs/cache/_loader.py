@@ -9,9 +9,10 @@ from collections.abc import Callable
 from functools import partial
 
 from warmfs._fork import reset_after_fork
+from warmfs.cache._admission import FIRST_USE_SHARE
 from warmfs.cache._arena import Arena
 from warmfs.cache._fetch import Fetch, Stream
-from warmfs.cache._readahead import MAX_WINDOW, request_size
+from warmfs.cache._readahead import MAX_REQUEST, MAX_WINDOW, neighbourhood, request_size
 from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
 from warmfs.cache._table import Block, BlockTable, FetchState
 
@@ -19,6 +20,8 @@ from warmfs.cache._table import Block, BlockTable, FetchState
 _ABANDONED_SECONDS = 10.0
 # Streams that stalled this recently share the room for read-ahead equally.
 _ACTIVE_SECONDS = 2.0
+# Blocks arrive in bursts. A window that grew only at the next wait would leave the link idle.
+_HURRY_SECONDS = 0.1
 # Where the size is unknown, every block beyond the end costs a useless fetch.
 _MAX_BLIND_BLOCKS = 16
 
@@ -103,6 +106,21 @@ class Loader:
             )
         return fetches
 
+    def plan_neighbours(self, source: Source, start: int, stop: int, stream: Stream) -> list[Fetch]:
+        """Claim the blocks around a small read in a file that is being read all over. Locked."""
+        table, size = self.table, self._block_size
+        streaming = stream.ahead is not None and stream.ahead.window
+        if source.size is None or source.keep or streaming or stop - start > size:
+            return []
+        blocks = table.versions.get(source.key, {})
+        around = neighbourhood(start, len(blocks) * size, source.size)
+        fetches: list[Fetch] = []
+        # In a full cache they would be gone before their turn came.
+        if around and table.weight + MAX_REQUEST <= table.max_bytes * FIRST_USE_SHARE:
+            # A stream of their own, since this reader's handle is often closed at once.
+            self._claim(source, *around, Stream(), Urgency.AHEAD, MAX_REQUEST, fetches)
+        return fetches
+
     def request(
         self, source: Source, start: int, stop: int, stream: Stream, urgency: Urgency
     ) -> bool:
@@ -142,6 +160,11 @@ class Loader:
                 while now - next(iter(self._active.values())) > _ACTIVE_SECONDS:
                     self._active.popitem(last=False)
 
+    def note_progress(self, stream: Stream) -> None:
+        """Locked. A reader that has only just stopped waiting is about to wait again."""
+        if stream.ahead and self._clock() - stream.resumed < _HURRY_SECONDS:
+            stream.ahead.stall()
+
     def forget(self, stream: Stream) -> None:
         """Locked. The stream has reached the end of its file."""
         self._active.pop(id(stream), None)
@@ -168,6 +191,7 @@ class Loader:
             self.settle(fetch, None)  # Its thread will never run again, so the reader starts anew.
         began = time.perf_counter()
         signal.acquire()
+        stream.resumed = self._clock()
         if not source.keep:
             source.counters.waits += 1
             source.counters.wait_seconds += time.perf_counter() - began

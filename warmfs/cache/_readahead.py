@@ -9,6 +9,7 @@ MAX_REQUEST = 4 * _MIB
 # Splitting further than this saves under 10 ms at 100 MB/s, and requests are billed.
 _MIN_REQUEST = 1 * _MIB
 _REQUESTS_PER_WINDOW = 16
+_BULK_REQUESTS = 60
 
 # A read this close to the run's far end still belongs to it: tensors in name order, tar members
 # and records with gaps all seek a little.
@@ -22,10 +23,29 @@ _MIN_READS = 3
 # Reads that stood alone before the next is expected to. Each wrong guess doubles it.
 _MIN_LONE_READS = 2
 
+_DENSE_FRACTION = 8
+_NEIGHBOURHOOD = 2 * _MIB
+
 
 def request_size(span: int) -> int:
     """The size of the requests into which `span` bytes are best split."""
     return min(max(span // _REQUESTS_PER_WINDOW, _MIN_REQUEST), MAX_REQUEST)
+
+
+def bulk_request_size(span: int) -> int:
+    """For bytes that are all wanted, in any order. Larger, as long as every connection gets one."""
+    return max(request_size(span), min(span // _BULK_REQUESTS // _MIB * _MIB, 2 * MAX_REQUEST))
+
+
+def neighbourhood(offset: int, cached: int, size: int) -> tuple[int, int] | None:
+    """The range worth fetching around a small read that missed, with `cached` of `size` bytes here.
+
+    Shuffled records that have covered this much of their file are going to cover the rest.
+    """
+    if cached < max(size // _DENSE_FRACTION, _NEIGHBOURHOOD):
+        return None
+    start = offset - offset % _NEIGHBOURHOOD
+    return start, min(start + _NEIGHBOURHOOD, size)
 
 
 class ReadAhead:

@@ -16,9 +16,9 @@ from warmfs._checksums import Bytes
 from warmfs.filesystems._http_batches import Batcher
 from warmfs.filesystems._http_trust import Trust
 
-# Bytes per system call, and per batch. The large size is the cache's default block, which no reader
-# gets before its last byte anyway; more would fall out of the CPU's cache.
-_LARGE_BUFFER, _SMALL_BUFFER = 256 * 1024, 32 * 1024
+# Bytes per system call, and per call into Python. At 100 MB/s a batch takes 5 ms to fill.
+_LARGE_BUFFER, _LARGE_BATCH = 128 * 1024, 512 * 1024
+_SMALL_BUFFER = 32 * 1024
 
 # A stalled transfer is ended by shutting its socket down from outside, since libcurl's progress
 # callback would take the GIL for every chunk. That needs inode numbers to recognise sockets by.
@@ -105,13 +105,13 @@ class Connection:
         curl.setopt(pycurl.TCP_KEEPALIVE, 1)
         curl.setopt(pycurl.LOW_SPEED_LIMIT, 1)
         curl.setopt(pycurl.BUFFERSIZE, buffer_size)
-        curl.setopt(pycurl.UPLOAD_BUFFERSIZE, buffer_size)
+        curl.setopt(pycurl.UPLOAD_BUFFERSIZE, 2 * buffer_size)
         curl.setopt(pycurl.USERAGENT, "warmfs")
         if route.proxy is not None:
             curl.setopt(pycurl.PROXY, route.proxy)
         if route.origin.startswith("https"):
             self._configure_tls()
-        self._batcher = Batcher.create(curl, buffer_size)
+        self._batcher = Batcher.create(curl, _LARGE_BATCH if large else _SMALL_BUFFER)
 
     def _configure_tls(self) -> None:
         curl, trust = self._curl, self.route.trust
