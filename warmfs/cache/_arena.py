@@ -10,6 +10,7 @@ _SPARE_BYTES = 16 * 1024 * 1024
 # AMD's Zen 3 copies at a quarter of its speed when the target lies 1 to 31 bytes further into its
 # page than the source, and malloc puts every large buffer 16 bytes in. So slots start mid-page.
 _SKEW = mmap.PAGESIZE // 2
+_MIN_SLOT = 64 * 1024
 
 
 class Slot:
@@ -49,6 +50,17 @@ class Arena:
                 except IndexError:
                     continue
             self._grow()
+
+    def take_resident(self) -> Slot | None:
+        """A slot that is in memory already, such as that of a block just evicted."""
+        try:
+            return Slot(self, *self._resident.pop())
+        except IndexError:
+            return None
+
+    def suits(self, size: int) -> bool:
+        """Other blocks are better off on the heap, at their own size."""
+        return size >= max(self.slot_size, _MIN_SLOT)
 
     def give_back(self, slab: mmap.mmap, offset: int) -> None:
         if len(self._resident) < self._spare_slots:

@@ -125,9 +125,9 @@ class Fetch:
             data = data[count:]
 
     def _allocate(self, block: Block) -> memoryview:
-        if block.size < max(self._arena.slot_size, 64 * 1024):
+        if not self._arena.suits(block.size):
             return memoryview(bytearray(block.size))
-        slot = block.memory = self._arena.take()
+        slot = block.memory = block.memory or self._arena.take()
         return memoryview(slot.slab)[slot.offset : slot.offset + block.size]
 
     def _next(self, block: Block) -> None:

@@ -258,6 +258,9 @@ class Loader:
                 fetches.append(fetch)
             fetch.blocks.append(block)
             block.fetch, block.stream = fetch, stream
+            if self._arena.suits(length):
+                # By its first byte, a burst of evictions would have gone back to the kernel.
+                block.memory = self._arena.take_resident()
             block.guessed = urgency is Urgency.AHEAD
             if urgency is Urgency.NEEDED:
                 urgency = Urgency.WANTED  # Only the first block is waited for.

@@ -46,7 +46,6 @@ class Block:
 
     view: memoryview
     """The bytes. Valid only while the block itself is held."""
-    memory: object
 
     def __init__(self, source: Source, index: int, size: int, weight: int) -> None:
         self.file = source.file
@@ -65,6 +64,7 @@ class Block:
         self.born = 0.0
         self.crcs: tuple[object, int] | None = None
         # The table leaves these to its owner.
+        self.memory: Any = None
         self.fetch: Any = None
         self.stream: Any = None
         self.waiters: list[Any] | None = None
