@@ -7,6 +7,9 @@ from tests.soak.history import Violation
 
 # Pools of threads and connections swell and shrink with the load, and the allocator with them.
 ALLOWANCES = {"MiB resident": 24, "Python allocations": 40_000, "threads": 24, "descriptors": 24}
+# It takes twelve rounds for each process to have made its large uploads on every backend. Until a
+# run's first third covers them, a rise is no leak.
+MIN_ROUNDS = 3 * 12
 
 
 def check_fetched_once(file, size, fetched):
@@ -38,7 +41,7 @@ def trend(values):
 def check_flat(who, samples):
     """`samples` holds the gauges of one process, after each round."""
     violations = []
-    for gauge, allowance in ALLOWANCES.items():
+    for gauge, allowance in ALLOWANCES.items() if len(samples) >= MIN_ROUNDS else ():
         early, late = trend([sample[gauge] for sample in samples])
         if late > early + allowance:
             violations.append(Violation("growth", f"{who}: {gauge} went from {early} to {late}"))
