@@ -236,6 +236,10 @@ class BlockCache:
                     reached = self._from_shared(source, start, position, stop, out, verifier)
                     if reached > position:
                         position = reached
+                        if reached == stop and reader.ahead and reader.ahead.window:
+                            with self.loader.lock:
+                                fetches = self.loader.plan(source, stop, stop, reader)
+                            self.loader.start(fetches)
                         continue
                     stalled = True
                     block = self._await(source, position, stop, reader)
@@ -315,7 +319,8 @@ class BlockCache:
         """Wait for the block at `position`, fetching it if nobody is. None if it has no room."""
         with self.loader.lock:
             self.loader.note_stall(stream)
-            fetches = self.loader.plan(source, position, stop, stream)
+            # With the shared tier, the block is usually on its way to another process.
+            fetches = self.loader.plan(source, position, stop, stream, rewind=not self.shared)
             if not self.shared:
                 fetches += self.loader.plan_neighbours(source, position, stop, stream)
             block = self.table.get(source.key, position // self.block_size)

@@ -47,8 +47,8 @@ class Fetch:
     """Receives adjacent blocks, and publishes each as soon as its last byte has arrived."""
 
     __slots__ = (
-        "_arena", "_cancelled", "_filled", "_publish", "_view", "blocks", "hurried", "needed",
-        "source", "started", "stream", "urgency",
+        "_arena", "_cancelled", "_drop", "_filled", "_publish", "_view", "blocks", "hurried",
+        "needed", "source", "started", "stream", "urgency",
     )  # fmt: skip
 
     def __init__(
@@ -58,6 +58,7 @@ class Fetch:
         urgency: Urgency,
         arena: Arena,
         publish: Callable[[Block, int], None],
+        drop: Callable[[Block], None],
     ) -> None:
         self.source = source
         self.stream = stream
@@ -72,6 +73,7 @@ class Fetch:
         self._cancelled = False
         self._arena = arena
         self._publish = publish
+        self._drop = drop
         self._view = _NO_VIEW
         self._filled = 0
 
@@ -90,6 +92,13 @@ class Fetch:
             self._filled = stop
         else:
             self._write_across(memoryview(data))
+
+    def skip(self) -> None:
+        """Give up the next block, which its reader will find in the shared tier."""
+        block = self.blocks[0]
+        assert isinstance(block, Block)
+        self._drop(block)
+        self.blocks.popleft()
 
     def end(self) -> None:
         """The source has delivered all that it has."""

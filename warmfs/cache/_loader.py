@@ -68,8 +68,14 @@ class Loader:
         for block in list(self.table.loading.blocks):
             self.table.fail(block)
 
-    def plan(self, source: Source, start: int, stop: int, stream: Stream) -> list[Fetch]:
-        """Claim what a reader at `start` will need up to `stop`, and its read-ahead. Locked."""
+    def plan(
+        self, source: Source, start: int, stop: int, stream: Stream, rewind: bool = True
+    ) -> list[Fetch]:
+        """Claim what a reader at `start` will need up to `stop`, and its read-ahead. Locked.
+
+        A reader whose block is missing has lost its read-ahead, which `rewind` asks for again.
+        With `start` at `stop`, only read-ahead is claimed.
+        """
         self._abandon_unread()
         table, size = self.table, self._block_size
         urgency = Urgency.HINT if source.keep else Urgency.WANTED
@@ -86,8 +92,11 @@ class Loader:
         )
 
         fetches: list[Fetch] = []
-        if table.get(source.key, start // size) is None:
-            stream.frontier = start
+        if start == stop:
+            stream.frontier = max(stream.frontier, stop)
+        elif table.get(source.key, start // size) is None:
+            if rewind:
+                stream.frontier = start
             first = min(stop, start - start % size + per_request)
             self._claim(source, start, first, stream, Urgency.NEEDED, per_request, fetches)
         horizon = start + span
@@ -201,10 +210,17 @@ class Loader:
         with self.lock:
             for block in fetch.blocks:
                 if isinstance(block, Block) and block.state is not FetchState.FINISHED:
-                    block.error, block.fetch = error or Cancelled(), None
-                    self.table.fail(block)
-                    _wake(block)
+                    self._fail(block, error or Cancelled())
             fetch.blocks.clear()
+
+    def _drop(self, block: Block) -> None:
+        with self.lock:
+            self._fail(block, Cancelled())
+
+    def _fail(self, block: Block, error: BaseException) -> None:
+        block.error, block.fetch = error, None
+        self.table.fail(block)
+        _wake(block)
 
     def prune(self) -> None:
         """Drop the blocks that are older than `max_staleness`. Locked."""
@@ -280,7 +296,7 @@ class Loader:
 
     def _new_fetch(self, source: Source, stream: Stream | None, urgency: Urgency) -> Fetch:
         publish = partial(self._publish, source.size is None)
-        return Fetch(source, stream, urgency, self._arena, publish)
+        return Fetch(source, stream, urgency, self._arena, publish, self._drop)
 
     def _queue(self, fetch: Fetch, urgency: Urgency) -> None:
         fetch.source.schedule(partial(self._run, fetch), urgency)

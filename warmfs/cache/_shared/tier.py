@@ -4,6 +4,8 @@ Whoever fetches a block holds a lock on its number, and the others poll for the 
 the folder never fails a read: it only means less caching.
 """
 
+import mmap
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -11,10 +13,11 @@ from contextlib import contextmanager, suppress
 
 from warmfs._checksums import CRCS, Bytes
 from warmfs._fork import reset_after_fork
+from warmfs.cache._fetch import Fetch
 from warmfs.cache._shared import files
 from warmfs.cache._shared.folder import Folder
 from warmfs.cache._shared.space import Name, Space
-from warmfs.cache._source import Cancelled, Receiver, Source
+from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
 from warmfs.cache._verify import Verifier
 
 # How long a block may stay claimed before its owner counts as stopped. It is longer than an owner
@@ -49,11 +52,14 @@ class SharedTier:
         self._warned = False
         self._impatient_until = 0.0
         self._space = self._open()
-        self._buffers: list[memoryview] = []
+        self._after_fork()
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._buffers = []
+        self._buffers: list[memoryview] = []
+        # A write is twenty system calls. Threads that made them together would hand the GIL over
+        # at each one, which takes longer than the calls.
+        self._writing = threading.Lock()
 
     def size(self) -> int:
         """The bytes that the folder holds now."""
@@ -91,16 +97,31 @@ class SharedTier:
         return True
 
     def fetch(self, source: Source, start: int, stop: int, receiver: Receiver) -> None:
-        """As `Source.fetch`, but each block is downloaded by one process for all."""
+        """As `Source.fetch`, but each block is downloaded by one process for all.
+
+        Read-ahead skips what the folder has or is about to have, since its reader can take that
+        from there, with one copy instead of three.
+        """
         size = self._block_size
         index, last = start // size, -(-stop // size)
+        fetch = receiver if isinstance(receiver, Fetch) else None
+        patient = time.monotonic() > self._impatient_until
+        guess = fetch if fetch and fetch.urgency is Urgency.AHEAD and patient else None
         with self.publisher(source, start, stop, receiver) as publisher:
             wait = _Wait(self)
             while index < last and receiver.wanted:
-                if publisher.copy(index):
+                if guess and self.has(source, index):
+                    guess.skip()
+                    count = 1
+                elif not guess and publisher.copy(index):
                     count = 1
                 elif count := self._download(source, index, last, publisher, wait.expired):
-                    pass
+                    if fetch and fetch.stream and fetch.urgency is Urgency.NEEDED:
+                        # Nobody else brought it, so what was skipped may not be coming either.
+                        fetch.stream.frontier = 0
+                elif guess:
+                    guess.skip()
+                    count = 1
                 else:
                     wait.pause()
                     continue
@@ -115,7 +136,7 @@ class SharedTier:
         try:
             buffer = self._buffers.pop()
         except IndexError:
-            buffer = memoryview(bytearray(self._block_size))
+            buffer = memoryview(mmap.mmap(-1, self._block_size, flags=mmap.MAP_PRIVATE))
         try:
             yield _Publisher(self, source, start, stop, receiver, buffer)
         finally:
@@ -191,7 +212,8 @@ class SharedTier:
 
     def _write(self, name: Name, data: Bytes, keep: bool) -> None:
         try:
-            files.write(self._current(), name, data, keep)
+            with self._writing:
+                files.write(self._current(), name, data, keep)
         except (TimeoutError, BlockingIOError, FileNotFoundError):
             pass  # A stuck lock, no victim, or a folder that was deleted under us: all pass.
         except OSError as error:
@@ -287,7 +309,10 @@ class _Publisher:
             if not self._block:
                 raise Cancelled
             count = min(len(rest), len(self._block) - self._filled)
-            self._block[self._filled : self._filled + count] = rest[:count]
+            if count == len(self._block):
+                self._block = rest[:count]  # It came whole, and needs no gathering.
+            else:
+                self._block[self._filled : self._filled + count] = rest[:count]
             self._filled += count
             rest = rest[count:]
             if self._filled == len(self._block):
