@@ -22,7 +22,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(or $(ARGS),--chart docs/benchmarks.svg)
 
 soak: $(VENV)/.has-dev
 	$(BIN)/python -m tests.soak $(ARGS)
