@@ -299,9 +299,14 @@ def test_rename(file, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_no_descriptor_leaks(file):
-    before = len(os.listdir("/proc/self/fd"))
+    def open_here():  # Earlier tests' connections close at times of their own.
+        links = [os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd")]
+        return [link for link in links if link.startswith(os.path.realpath(file.parent))]
+
     for mode in ("overwrite", "append"):
         put(file, b"x" * LARGE, mode)
-        start(file, b"x" * LARGE, mode).abort()
+        writer = start(file, b"x" * LARGE, mode)
+        assert open_here()
+        writer.abort()
     backend.delete(str(file))
-    assert len(os.listdir("/proc/self/fd")) == before
+    assert open_here() == []
