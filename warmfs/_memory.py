@@ -33,10 +33,15 @@ def prefer_huge_pages(buffer: memoryview) -> None:
     )
 
 
+class _Holder(io.BytesIO):
+    def close(self) -> None:
+        """After a failed fill, a traceback still has views, and Python 3.13 would complain."""
+
+
 def build_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
     """Bytes written in place by `fill`, which returns how many of the `size` it wrote."""
     # A BytesIO adopts a bytes object that nobody else holds, and hands it back uncopied.
-    holder = io.BytesIO(bytes(size) if size < _MIN_UNFILLED else _unfilled_bytes(None, size))
+    holder = _Holder(bytes(size) if size < _MIN_UNFILLED else _unfilled_bytes(None, size))
     view = holder.getbuffer()
     prefer_huge_pages(view)
     filled = fill(view)

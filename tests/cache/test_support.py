@@ -1,5 +1,6 @@
 """The small parts under the caches: checksums, buffers, the pool and the pacer."""
 
+import gc
 import itertools
 import threading
 import zlib
@@ -119,3 +120,21 @@ def test_hedges_are_a_bounded_share_of_requests():
         pacer.started()
         hedges += pacer.take_hedge()
     assert hedges == 4 + 800 // 8
+
+
+def test_a_failed_fill_is_collected_quietly(monkeypatch):
+    complaints = []
+    monkeypatch.setattr("sys.unraisablehook", complaints.append)
+
+    def fill(view):
+        cycle = [view[1:]]
+        try:
+            raise OSError("failed")
+        except OSError as error:
+            cycle.append(error)
+            raise
+
+    with pytest.raises(OSError, match="failed"):
+        build_bytes(100, fill)
+    gc.collect()
+    assert [each for each in complaints if each.exc_type is BufferError] == []
