@@ -93,7 +93,7 @@ class ReadAhead:
             self.window = 0
 
     def stall(self) -> None:
-        """The last read has to wait. Only this grows the window, so slow readers hold little."""
+        """The reader waits or just did. Only this grows the window, so slow readers hold little."""
         if 2 * self._used < self.end - self._start or self._used < self._block_size:
             return
         if self._start == 0:
