@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.testing._server._process import SEED_PERIOD, seeded_bytes
 
 KIB = 1 << 10

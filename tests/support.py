@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 import warmfs
+from warmfs._core.endpoint import endpoints
+from warmfs._core.runtime import runtime
 from warmfs.front import WarmFileSystem
-from warmfs.front._endpoint import endpoints
-from warmfs.front._runtime import runtime
 
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).parent.parent

@@ -9,11 +9,11 @@ from warmfs.front._registration import register, unregister
 
 if TYPE_CHECKING:
     from warmfs import cache
+    from warmfs._core.runtime import clear_cache, configure, shared_usage, stats
     from warmfs._settings import Settings
     from warmfs._stats import Stats
     from warmfs.front._hints import Prefetch, iter_files, prefetch
     from warmfs.front._otel import export_metrics
-    from warmfs.front._runtime import clear_cache, configure, shared_usage, stats
     from warmfs.front._schemes import filesystem, open
     from warmfs.front._wrap import wrap
 
@@ -46,7 +46,7 @@ _MODULES = {
     "_stats": ("Stats",),
     "front._hints": ("Prefetch", "iter_files", "prefetch"),
     "front._otel": ("export_metrics",),
-    "front._runtime": ("clear_cache", "configure", "shared_usage", "stats"),
+    "_core.runtime": ("clear_cache", "configure", "shared_usage", "stats"),
     "front._schemes": ("filesystem", "open"),
     "front._wrap": ("wrap",),
 }

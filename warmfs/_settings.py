@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
-from warmfs._memory import usable_memory
+from warmfs._util.memory import usable_memory
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

@@ -22,7 +22,7 @@ from tests.backends.gcs_support import (
     read,
     write,
 )
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.errors import FileChangedError, TransientError
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._resources import download_stat, object_stat

@@ -8,7 +8,7 @@ import pytest
 
 from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from tests.support import eventually
-from warmfs._memory import Loan, address_of
+from warmfs._util.memory import Loan, address_of
 from warmfs.errors import TransientError
 from warmfs.filesystems import _http
 from warmfs.filesystems._http_pool import Connections

@@ -4,7 +4,7 @@ import zlib
 import pytest
 
 from tests.backends.gcs_support import MIB, noise
-from warmfs._checksums import CRCS
+from warmfs._util.checksums import CRCS
 from warmfs.filesystems import _parts
 from warmfs.filesystems._parts import PartWriter, part_size
 

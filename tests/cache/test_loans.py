@@ -7,7 +7,7 @@ import pytest
 
 from tests.cache.sources import Memory
 from tests.support import KIB, content
-from warmfs._memory import address_of
+from warmfs._util.memory import address_of
 from warmfs.cache._arena import Arena
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._table import BlockTable

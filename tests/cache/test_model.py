@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from tests.cache.sources import Memory
 from tests.support import content
-from warmfs._checksums import CRCS, crc32c
+from warmfs._util.checksums import CRCS, crc32c
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._fetch import Stream
 from warmfs.cache._readahead import ReadAhead

@@ -8,11 +8,11 @@ import zlib
 import pytest
 
 from tests.support import MIB, content, eventually
-from warmfs._checksums import CRCS, crc32c
-from warmfs._memory import build_bytes, usable_memory
-from warmfs._pool import Pool
+from warmfs._core.requests.limiter import MAX_LEVEL, Pacer
+from warmfs._util.checksums import CRCS, crc32c
+from warmfs._util.memory import build_bytes, usable_memory
+from warmfs._util.pool import Pool
 from warmfs.cache._arena import Arena
-from warmfs.front._pacing import MAX_LEVEL, Pacer
 
 
 def test_crc32c_of_every_kind_of_buffer():

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
+from warmfs._core.runtime import runtime
 from warmfs.cli._main import run
-from warmfs.front._runtime import runtime
 
 
 class Result(NamedTuple):

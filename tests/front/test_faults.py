@@ -7,8 +7,8 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, eventually, in_threads
+from warmfs._core.requests.limiter import MAX_LEVEL
 from warmfs.errors import ChecksumError
-from warmfs.front._pacing import MAX_LEVEL
 from warmfs.testing import Fault
 
 DATA = content(6 * MIB)

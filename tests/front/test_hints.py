@@ -9,7 +9,7 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, eventually
-from warmfs.front._runtime import runtime
+from warmfs._core.runtime import runtime
 from warmfs.testing import Fault
 
 

@@ -12,8 +12,8 @@ import pytest
 
 import warmfs
 from tests.stores import fresh_warmfs  # noqa: F401
+from warmfs._core.runtime import runtime
 from warmfs.errors import UnsupportedError
-from warmfs.front._runtime import runtime
 from warmfs.testing import Fault
 
 TREE = {

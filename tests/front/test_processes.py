@@ -8,12 +8,12 @@ import threading
 import pytest
 
 from tests.support import KIB, MIB, content, eventually, finish, run_script, start_script
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.testing import Fault, GCSServer, Link
 
 PRELUDE = """
 import os, sys, threading, warmfs
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 fs = warmfs.filesystem("gs", token="anon", endpoint_url=sys.argv[1])
 """
 
@@ -26,7 +26,7 @@ def script(body):
 @pytest.mark.parametrize("shared", [0, 1])
 def test_parent_and_children_finish_one_handle_after_a_fork(tmp_path, tls, shared):
     source = script("""
-        from warmfs.front._runtime import runtime
+        from warmfs._core.runtime import runtime
         file = fs.open("bucket/a")
         start = file.read(1 << 20)
         assert runtime.caches.blocks.table.loading.weight, "no read-ahead is in flight"

@@ -12,7 +12,7 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, eventually, in_threads
-from warmfs.front._runtime import runtime
+from warmfs._core.runtime import runtime
 from warmfs.testing import Fault
 
 BLOCK = 256 * KIB

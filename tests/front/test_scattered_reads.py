@@ -7,7 +7,7 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, in_threads
-from warmfs.front._runtime import runtime
+from warmfs._core.runtime import runtime
 from warmfs.testing import Fault
 
 BLOCK, SLIVER = 256 * KIB, 16 * KIB

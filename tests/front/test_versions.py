@@ -10,8 +10,8 @@ import pytest
 
 import warmfs
 from tests.support import MIB, content, run_script
+from warmfs._core.runtime import runtime
 from warmfs.errors import FileChangedError
-from warmfs.front._runtime import runtime
 from warmfs.testing import Fault
 
 

@@ -17,7 +17,7 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, eventually, finish, run_script, start_script
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.cache._shared.folder import LAYOUT
 from warmfs.cache._shared.locks import Holder, Locks
 from warmfs.cache._shared.space import SHARDS
@@ -27,7 +27,7 @@ from warmfs.testing import Fault
 DATA = content(12 * MIB)
 READER = """
     import sys, warmfs
-    from warmfs._checksums import crc32c
+    from warmfs._util.checksums import crc32c
     fs = warmfs.filesystem("gs", token="anon", endpoint_url=sys.argv[1])
     print("ready", flush=True)
     for name in sys.stdin.readline().split():
@@ -277,7 +277,7 @@ def test_a_small_or_full_volume_means_less_caching_and_one_warning(server, tmp_p
     server.put("bucket", "a", DATA)
     source = f"""
 import os, warmfs
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 with open("{tmp_path}/other", "wb") as other:
     other.write(bytes({taken} << 20))
 warmfs.configure(shared=True, shared_dir="{tmp_path}/cache")

@@ -16,7 +16,7 @@ from tests.soak import files
 from tests.soak.content import CELL, STAMP_BITS, content
 from tests.soak.history import Piece, Read, Tally, Violation, Write
 from warmfs import FileChangedError
-from warmfs.front._runtime import runtime
+from warmfs._core.runtime import runtime
 
 now = time.monotonic
 

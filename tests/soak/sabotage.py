@@ -42,7 +42,7 @@ def single_flight():
 
 def abort():
     """A file that is discarded is published all the same."""
-    from warmfs.front._writer import WriteFile
+    from warmfs._core.write.file import WriteFile
 
     discard = WriteFile.discard
 

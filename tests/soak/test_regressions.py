@@ -9,7 +9,7 @@ from warmfs.cache import StatCache
 # Parks the first thread that reaches `park()` until a fork is under way, then forks. The child
 # must be able to do the same work.
 FORK_IN_THE_MIDDLE = """
-import os, signal, sys, threading, warnings, warmfs, warmfs._fork
+import os, signal, sys, threading, warnings, warmfs, warmfs._util.fork
 
 warnings.filterwarnings("ignore", ".* use of fork", DeprecationWarning)
 parked, forking = threading.Event(), threading.Event()

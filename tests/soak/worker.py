@@ -17,8 +17,8 @@ from tests.soak.actor import Actor, GivingUp, audit
 from tests.soak.history import Journal, Violation
 from tests.soak.sabotage import SABOTAGES
 from tests.support import eventually, in_threads
+from warmfs._core.runtime import runtime
 from warmfs.cache._shared import shelf
-from warmfs.front._runtime import runtime
 
 THREADS = 4
 

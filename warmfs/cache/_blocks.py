@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from warmfs._fork import reset_after_fork
-from warmfs._memory import build_bytes
+from warmfs._util.fork import reset_after_fork
+from warmfs._util.memory import build_bytes
 from warmfs.cache._fetch import Stream
 from warmfs.cache._gather import Gather, Span, plan
 from warmfs.cache._loader import Loader

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from warmfs._checksums import Bytes
-from warmfs._memory import MIN_LOAN, Loan
+from warmfs._util.checksums import Bytes
+from warmfs._util.memory import MIN_LOAN, Loan
 from warmfs.cache._arena import Arena, Slot
 from warmfs.cache._readahead import MAX_REQUEST, MAX_WINDOW, ReadAhead
 from warmfs.cache._source import Cancelled, Source, Urgency

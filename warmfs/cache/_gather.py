@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from warmfs._checksums import Bytes
-from warmfs._memory import copy_into
+from warmfs._util.checksums import Bytes
+from warmfs._util.memory import copy_into
 from warmfs.cache._source import Cancelled, Receiver, Source, Urgency
 
 # Twice the connections of one store, so that none idles behind a slow request.

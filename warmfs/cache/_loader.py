@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 from warmfs.cache._admission import FIRST_USE_SHARE
 from warmfs.cache._arena import Arena
 from warmfs.cache._fetch import Fetch, Stream

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 
 from cachetools import LRUCache
 
-from warmfs._checksums import Bytes
-from warmfs._pool import Pool
 from warmfs._stats import Counters
+from warmfs._util.checksums import Bytes
+from warmfs._util.pool import Pool
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._source import Receiver, Source, Urgency
 from warmfs.cache._table import BlockTable, FetchState

@@ -4,8 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import Protocol
 
-from warmfs._checksums import Bytes
 from warmfs._stats import Counters
+from warmfs._util.checksums import Bytes
 
 
 class Urgency(enum.IntEnum):

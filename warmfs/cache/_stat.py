@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 from warmfs.cache._loader import own_copy
 
 V = TypeVar("V")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from warmfs._checksums import Bytes, Crc
+from warmfs._util.checksums import Bytes, Crc
 from warmfs.cache._table import Block
 
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmfs._checksums import CRCS
+from warmfs._core.read.vectored import Piece, read_pieces
+from warmfs._util.checksums import CRCS
 from warmfs.checkpoint._arrays import allocate
 from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._layout import Entry, Part, wrong_checksum
 from warmfs.checkpoint._ranges import SPAN_BYTES, Selection, Span, select, spans
 from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array, raw_dtype, swap_bytes
-from warmfs.front._pieces import Piece, read_pieces
 
 Advance = Callable[[int], object]
 """Told each number of bytes that is done."""

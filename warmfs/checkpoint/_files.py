@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
-from warmfs._pool import Pool
+from warmfs._util.pool import Pool
 from warmfs.checkpoint._layout import CheckpointError, bad, describe
 from warmfs.errors import ChecksumError, FileChangedError, changed
 from warmfs.front._reader import ReadFile

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.checkpoint._layout import Entry, Part, bad, wrong_checksum
 from warmfs.checkpoint._tf_table import varint
 from warmfs.checkpoint._types import Array

@@ -5,7 +5,7 @@ A table is data blocks, an index block that points at them, and a footer that po
 
 from collections.abc import Iterator
 
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.checkpoint._layout import bad, check_count, check_index_size
 
 MAGIC = bytes.fromhex("57fb808b247547db")

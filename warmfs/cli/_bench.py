@@ -182,7 +182,7 @@ def _baseline(place: Place, probe: str, rival_wanted: bool) -> tuple[str, Any]:
 
 def _time(workload: Workload, fs: Any, advance: Advance) -> tuple[float, int]:
     """The seconds taken, and a checksum of the bytes."""
-    from warmfs._checksums import crc32c
+    from warmfs._util.checksums import crc32c
 
     checksum, start = 0, time.perf_counter()
     for data in workload.read(fs):

@@ -15,8 +15,8 @@ from warmfs.cli._output import Advance, Stopped, complain, progress, say_json
 from warmfs.cli._places import Place, keep_little, places
 
 if TYPE_CHECKING:
-    from warmfs.front._plan import Pair
-    from warmfs.front._transfer import Transfer
+    from warmfs._core.tree.plan import Pair
+    from warmfs._core.tree.transfer import Transfer
 
 _IN_FLIGHT = 32
 _PATIENCE_SECONDS = 1.0
@@ -45,7 +45,7 @@ def cp(
     ends with a slash, if there are several, or if one is a pattern. A source directory that ends
     with a slash stands for its contents.
     """
-    from warmfs.front._transfer import Transfer
+    from warmfs._core.tree.transfer import Transfer
 
     if not sources:
         raise click.UsageError("expected a SOURCE and a TARGET")
@@ -76,8 +76,8 @@ _Plans = list[tuple[Place, list["Pair"]]]
 
 def _run(transfer: "Transfer", pairs: list["Pair"], is_download: bool) -> None:
     """On a thread of its own, so that a signal cannot land between a request and its reply."""
-    from warmfs._pool import Pool
-    from warmfs.front._writer import _unfinished
+    from warmfs._core.write.file import _unfinished
+    from warmfs._util.pool import Pool
 
     copying = Pool("warmfs-cp", 1).submit(lambda: transfer._copy_all(pairs))
     try:
@@ -99,8 +99,8 @@ def _run(transfer: "Transfer", pairs: list["Pair"], is_download: bool) -> None:
 
 def _plan(origins: Sequence[Place], goal: Place, recursive: bool) -> _Plans:
     """Every file's target, for each source filesystem. Any refusal comes before any copying."""
-    from warmfs.front._namespace import bulk
-    from warmfs.front._plan import Planner
+    from warmfs._core.tree.namespace import bulk
+    from warmfs._core.tree.plan import Planner
 
     several = len(origins) > 1
     planned = bulk.map(lambda each: _pairs(each, goal, recursive, several), origins, _IN_FLIGHT)
@@ -122,7 +122,7 @@ def _plan(origins: Sequence[Place], goal: Place, recursive: bool) -> _Plans:
 
 
 def _pairs(origin: Place, goal: Place, recursive: bool, several: bool) -> list["Pair"]:
-    from warmfs.front._plan import Pair, Planner
+    from warmfs._core.tree.plan import Pair, Planner
 
     planner, pattern = Planner(origin.fs, goal.fs, recursive), origin.is_pattern
     target = goal.given
@@ -155,7 +155,7 @@ def _pairs(origin: Place, goal: Place, recursive: bool, several: bool) -> list["
 
 
 def _absent(pairs: list["Pair"], goal: Place) -> list["Pair"]:
-    from warmfs.front._namespace import bulk
+    from warmfs._core.tree.namespace import bulk
 
     existing = bulk.map(goal.fs._names.find_file, [pair.target for pair in pairs], _IN_FLIGHT)
     return [pair for pair, there in zip(pairs, existing, strict=True) if not there]

@@ -39,7 +39,7 @@ def demo(size: int) -> None:
 
     Needs no account and no network: it starts the bundled GCS server on this machine.
     """
-    from warmfs._memory import usable_memory
+    from warmfs._util.memory import usable_memory
     from warmfs.testing._server import Link, ServerProcess
 
     if 4 * size > usable_memory():

@@ -47,7 +47,7 @@ def rm(
     options: Sequence[Option],
 ) -> None:
     """Remove files. A bucket is emptied, and stays."""
-    from warmfs.front._namespace import bulk
+    from warmfs._core.tree.namespace import bulk
 
     found = places(urls, options)
     for place in found:
@@ -101,7 +101,7 @@ def _plan(place: Place, recursive: bool) -> _Doomed:
 
 def _remove(plans: Sequence[_Doomed], advance: Advance) -> dict[str, OSError]:
     """Returns what remains, and why. Directories that those keep alive are not named too."""
-    from warmfs.front._changes import remove_all, remove_uncovered
+    from warmfs._core.tree.changes import remove_all, remove_uncovered
 
     left: dict[str, OSError] = {}
     merged: dict[int, _Doomed] = {}

@@ -14,7 +14,7 @@ from functools import partial
 
 import pycurl
 
-from warmfs._checksums import Bytes
+from warmfs._util.checksums import Bytes
 from warmfs.errors import TransientError, changed
 from warmfs.filesystems._http_connection import Exchange, Lender, Receiver, Route
 from warmfs.filesystems._http_pool import UnwantedError, connections

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import pycurl
 
-from warmfs._checksums import Bytes
-from warmfs._memory import Loan
+from warmfs._util.checksums import Bytes
+from warmfs._util.memory import Loan
 from warmfs.errors import TransientError
 from warmfs.filesystems._http_batches import Batcher
 from warmfs.filesystems._http_trust import Trust

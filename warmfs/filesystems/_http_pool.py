@@ -8,9 +8,9 @@ import time
 from concurrent.futures import wait
 from contextlib import suppress
 
-from warmfs._exit import after_exit_handlers
-from warmfs._fork import reset_after_fork
-from warmfs._pool import Pool
+from warmfs._util.exit import after_exit_handlers
+from warmfs._util.fork import reset_after_fork
+from warmfs._util.pool import Pool
 from warmfs.errors import TransientError
 from warmfs.filesystems._http_connection import Connection, Exchange, Route
 

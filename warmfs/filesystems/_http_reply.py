@@ -8,8 +8,8 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from warmfs._checksums import Bytes
-from warmfs._memory import Loan
+from warmfs._util.checksums import Bytes
+from warmfs._util.memory import Loan
 from warmfs.errors import TransientError, changed, not_found
 from warmfs.plugins import FileStat, ReadRequest, Sink
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
 from typing import NamedTuple
 
-from warmfs._memory import Loan, address_of
+from warmfs._util.memory import Loan, address_of
 
 # A receiver is asked for its memory only after the first batch, which therefore stays small.
 _FIRST_BATCH = 256 * 1024

@@ -8,9 +8,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from warmfs._checksums import Crc
-from warmfs._fork import reset_after_fork
-from warmfs._pool import Pool
+from warmfs._util.checksums import Crc
+from warmfs._util.fork import reset_after_fork
+from warmfs._util.pool import Pool
 from warmfs.plugins import Writer
 
 _log = logging.getLogger("warmfs.write")

@@ -9,11 +9,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from warmfs._pool import Pool
+from warmfs._core.read.slices import resolve
+from warmfs._core.read.version import Version
+from warmfs._util.pool import Pool
 from warmfs.errors import ChecksumError
 from warmfs.front._filesystem import SyncFileSystem
-from warmfs.front._ranges import resolve
-from warmfs.front._version import Version
 
 _pool = Pool("warmfs-async", 128)
 

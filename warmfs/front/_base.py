@@ -7,11 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from warmfs._fork import reset_after_fork
+from warmfs._core.store import Store
+from warmfs._core.tree.namespace import Namespace, has_magic
 from warmfs._settings import parse, parse_seconds, parse_switch
+from warmfs._util.fork import reset_after_fork
 from warmfs.errors import UnsupportedError, not_found
-from warmfs.front._namespace import Namespace, has_magic
-from warmfs.front._store import Store
 from warmfs.front._transaction import Started, Transaction
 from warmfs.plugins import Backend, Capability, FileStat, Retry
 from warmfs.plugins._registry import registry

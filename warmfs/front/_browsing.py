@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from warmfs._core.read.version import Version
+from warmfs._core.tree.namespace import below, bulk, has_magic
 from warmfs.errors import UnsupportedError
 from warmfs.front._base import BaseFileSystem, check_call_options, check_depth, has_slash
-from warmfs.front._namespace import below, bulk, has_magic
-from warmfs.front._version import Version
 from warmfs.plugins import Capability, FileStat
 
 Info = dict[str, Any]

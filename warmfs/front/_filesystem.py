@@ -10,13 +10,13 @@ from typing import Any
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.utils import isfilelike, stringify_path
 
+from warmfs._core.tree import changes
+from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.transfer import Transfer, stream
+from warmfs._core.write.unwinding import fsspec_is_unwinding
 from warmfs.errors import os_error
-from warmfs.front import _changes
 from warmfs.front._base import REVISION_OPTIONS, check_call_options, has_slash
-from warmfs.front._namespace import bulk
 from warmfs.front._peers import PeerMethods
-from warmfs.front._transfer import Transfer, stream
-from warmfs.front._unwinding import fsspec_is_unwinding
 from warmfs.plugins import Capability, FileStat
 
 _log = logging.getLogger("warmfs.write")
@@ -35,7 +35,7 @@ class SyncFileSystem(PeerMethods):
         exist_ok = kwargs.pop("exist_ok", False)
         if names.real_directories:
             if create_parents and (parent := name.rpartition("/")[0]):
-                _changes.make_directories(names, parent, exist_ok=True, as_parent=True)
+                changes.make_directories(names, parent, exist_ok=True, as_parent=True)
         elif not name:
             raise os_error(EEXIST, name)
         elif marker or ("/" not in name and Capability.MARKERS in store.capabilities):
@@ -47,7 +47,7 @@ class SyncFileSystem(PeerMethods):
         else:
             return
         try:
-            _changes.make_directory(store, name, kwargs)
+            changes.make_directory(store, name, kwargs)
         except FileExistsError:
             if not (exist_ok and names.find_info(name, slash=True)):
                 raise
@@ -56,17 +56,17 @@ class SyncFileSystem(PeerMethods):
         """On an object store this does nothing, and costs nothing."""
         self._store.require(Capability.WRITE, "creating directories")
         if self._names.real_directories:
-            _changes.make_directories(self._names, self._strip_protocol(path), exist_ok)
+            changes.make_directories(self._names, self._strip_protocol(path), exist_ok)
 
     def rmdir(self, path: Any) -> None:
-        _changes.remove_directory(self._names, self._strip_protocol(path))
+        changes.remove_directory(self._names, self._strip_protocol(path))
 
     def rm_file(self, path: Any, **kwargs: Any) -> None:
         check_call_options(kwargs)
         if has_slash(path):
             self._stat(path)
             raise os_error(EISDIR, str(path))
-        _changes.remove_file(self._names, *self._locate(path, kwargs))
+        changes.remove_file(self._names, *self._locate(path, kwargs))
 
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
@@ -82,8 +82,8 @@ class SyncFileSystem(PeerMethods):
             if not stringify_path(given) or self._strip_protocol(given) == self._store.backend.root:
                 raise ValueError(f"refusing to remove {given!r}: name what is to go")
         alone = len(paths) == 1
-        refused: _changes.Failures = []
-        unlisted: _changes.Failures = []
+        refused: changes.Failures = []
+        unlisted: changes.Failures = []
 
         def expand(given: Any) -> list[FileStat]:
             name, revision = self._locate(given, kwargs)
@@ -102,9 +102,9 @@ class SyncFileSystem(PeerMethods):
 
         parts = map(expand, paths) if alone else bulk.map(expand, paths, _IN_FLIGHT)
         entries = [stat for part in parts for stat in part]
-        _changes.remove_all(self._names, entries, refused, unlisted)
+        changes.remove_all(self._names, entries, refused, unlisted)
         if recursive and maxdepth is None and self._is_s3:
-            _changes.remove_uncovered(self._names, entries)
+            changes.remove_uncovered(self._names, entries)
 
     def cp_file(
         self, path1: Any, path2: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
@@ -202,7 +202,7 @@ class SyncFileSystem(PeerMethods):
         return Transfer(self, target, options, callback)
 
     def _doomed(
-        self, given: Any, recursive: bool, maxdepth: int | None, unlisted: _changes.Failures
+        self, given: Any, recursive: bool, maxdepth: int | None, unlisted: changes.Failures
     ) -> list[FileStat]:
         """What removing a tree or a pattern takes away."""
         name = self._strip_protocol(given)

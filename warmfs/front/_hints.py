@@ -7,15 +7,15 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from warmfs._pool import Pool
+from warmfs._core.read.slices import pin_for, read_slice, resolve, restarting
+from warmfs._core.read.version import Version
+from warmfs._core.runtime import runtime
 from warmfs._settings import MIB
+from warmfs._util.pool import Pool
 from warmfs.cache._admission import FIRST_USE_SHARE
 from warmfs.cache._fetch import Stream
 from warmfs.cache._shared import PREFETCH_SHARE, footprint, most_within
 from warmfs.front import _schemes
-from warmfs.front._ranges import pin_for, read_slice, resolve, restarting
-from warmfs.front._runtime import runtime
-from warmfs.front._version import Version
 
 Url = str | os.PathLike[str]
 U = TypeVar("U", bound=Url)

@@ -5,8 +5,8 @@ from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from warmfs._core.runtime import stats
 from warmfs._stats import COUNTER_NAMES
-from warmfs.front._runtime import stats
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider

@@ -4,8 +4,8 @@ import shutil
 from typing import Any
 from urllib.parse import quote
 
+from warmfs._core.write.file import denial_as_error
 from warmfs.front._base import REVISION_OPTIONS
-from warmfs.front._writer import denial_as_error
 from warmfs.front._writing import Writing
 from warmfs.plugins import Capability
 

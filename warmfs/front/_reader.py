@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from warmfs._core.read.parquet import ColumnReadAhead
+from warmfs._core.read.slices import RESTARTS
+from warmfs._core.read.version import Version
 from warmfs.cache._fetch import Stream
 from warmfs.cache._readahead import ReadAhead
 from warmfs.cache._verify import Verifier
 from warmfs.errors import ChecksumError, FileChangedError
-from warmfs.front._parquet import ColumnReadAhead
-from warmfs.front._ranges import RESTARTS
-from warmfs.front._version import Version
 from warmfs.plugins import FileStat
 
 if TYPE_CHECKING:

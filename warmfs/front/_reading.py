@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from warmfs._core.read.slices import Bounds, read_slices
+from warmfs._core.tree.namespace import bulk
 from warmfs.front._base import check_call_options
 from warmfs.front._browsing import Browsing
-from warmfs.front._namespace import bulk
-from warmfs.front._ranges import Bounds, read_slices
 from warmfs.front._reader import ReadFile
 from warmfs.plugins import Capability
 

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from fsspec import AbstractFileSystem
 
-from warmfs._fork import reset_after_fork
-from warmfs._pool import Pool
+from warmfs._util.fork import reset_after_fork
+from warmfs._util.pool import Pool
 from warmfs.errors import TransientError, UnsupportedError, changed, os_error
 from warmfs.front._wrap_info import same_version, to_stat, translate
 from warmfs.plugins import (

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from fsspec.compression import compr
 from fsspec.core import get_compression
 
+from warmfs._core.tree.namespace import bulk
+from warmfs._core.write.file import WriteFile
 from warmfs.errors import UnsupportedError, changed, os_error
 from warmfs.front._base import check_call_options, has_slash
-from warmfs.front._namespace import bulk
 from warmfs.front._reading import Reading
-from warmfs.front._writer import WriteFile
 from warmfs.plugins import Capability, WriteRequest
 
 Mode = Literal["overwrite", "create", "append"]

@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from functools import partial
 
+from warmfs._core.tree import changes
+from warmfs._core.tree.transfer import Transfer
 from warmfs.errors import UnsupportedError, not_found, os_error
-from warmfs.front import _changes
-from warmfs.front._transfer import Transfer
 from warmfs.gfile._paths import Located, Path, locate, text
 from warmfs.gfile._translate import recast, translated
 from warmfs.gfile.errors import InvalidArgumentError
@@ -52,7 +52,7 @@ def _mark(place: Located) -> None:
     if place.is_bucket:  # A slip of the finger must not create one.
         raise not_found(place.path)
     with suppress(FileExistsError):
-        _changes.make_directory(store, place.path, {})
+        changes.make_directory(store, place.path, {})
 
 
 @translated
@@ -71,7 +71,7 @@ def rmtree(path: Path) -> None:
     found = place.find(fresh=True)
     if found is None:
         raise not_found(text(path))
-    unlisted: _changes.Failures = []
+    unlisted: changes.Failures = []
     entries = [found]
     if not found.is_link:
         entries = place.fs._names.find(
@@ -83,9 +83,9 @@ def rmtree(path: Path) -> None:
     if not entries:
         raise not_found(text(path))
     doomed = [entry for entry in entries if entry.path != place.path or not place.is_bucket]
-    _changes.remove_all(place.fs._names, doomed, [], unlisted)
+    changes.remove_all(place.fs._names, doomed, [], unlisted)
     if place.fs._is_s3:
-        _changes.remove_uncovered(place.fs._names, entries)
+        changes.remove_uncovered(place.fs._names, entries)
 
 
 @translated
@@ -140,7 +140,7 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     _require_parent(target)
     if source.is_local:
         step = partial(store.backend.rename, source.path, target.path)
-        _changes.change_once(store, step, FileNotFoundError, source.path, target.path)
+        changes.change_once(store, step, FileNotFoundError, source.path, target.path)
         return
     found = source.find(fresh=True)
     if found is None:

@@ -5,10 +5,10 @@ import io
 from contextlib import suppress
 from typing import Any, Self
 
+from warmfs._core.write.file import WriteFile
+from warmfs._core.write.unwinding import unclean_caller
 from warmfs.errors import os_error
 from warmfs.front._reader import ReadFile
-from warmfs.front._unwinding import unclean_caller
-from warmfs.front._writer import WriteFile
 from warmfs.gfile import errors
 from warmfs.gfile._draft import Draft
 from warmfs.gfile._paths import Path, locate, text

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from warmfs._checksums import crc32c
+from warmfs._util.checksums import crc32c
 from warmfs.cache._shared.locks import NUMBER_BITS
 from warmfs.cache._shared.pages import HUGE_PAGE, HugePages
 from warmfs.cache._shared.space import KEPT, PASSING, SHARDS, Name, Space, weight

@@ -12,7 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 from warmfs.cache._shared.locks import Locks
 from warmfs.errors import UnsupportedError
 

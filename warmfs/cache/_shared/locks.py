@@ -18,7 +18,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 
 NUMBER_BITS = 46
 

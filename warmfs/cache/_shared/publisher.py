@@ -3,8 +3,8 @@
 import mmap
 from collections.abc import Sequence
 
-from warmfs._checksums import Bytes
-from warmfs._memory import MIN_LOAN, Loan
+from warmfs._util.checksums import Bytes
+from warmfs._util.memory import MIN_LOAN, Loan
 from warmfs.cache._shared.locks import Claim
 from warmfs.cache._shared.shelf import Shelf
 from warmfs.cache._source import Cancelled, Receiver, Source

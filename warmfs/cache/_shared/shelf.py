@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from warmfs._checksums import CRCS
-from warmfs._fork import reset_after_fork
+from warmfs._util.checksums import CRCS
+from warmfs._util.fork import reset_after_fork
 from warmfs.cache._shared import files
 from warmfs.cache._shared.folder import Folder
 from warmfs.cache._shared.locks import Locks

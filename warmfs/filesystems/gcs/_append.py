@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from warmfs._checksums import CRCS, crc32c
+from warmfs._util.checksums import CRCS, crc32c
 from warmfs.errors import FileChangedError, TransientError, changed
 from warmfs.filesystems._parts import Part
 from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import Any, NamedTuple
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 from warmfs.filesystems.gcs._options import Options
 
 _log = logging.getLogger("warmfs.gcs")

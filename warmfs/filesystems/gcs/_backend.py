@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from warmfs._checksums import CRCS
+from warmfs._util.checksums import CRCS
 from warmfs.errors import not_found, os_error
 from warmfs.filesystems._http import Response
 from warmfs.filesystems._parts import EMPTY_PART, PartWriter

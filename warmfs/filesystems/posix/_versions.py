@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from cachetools import LRUCache, TTLCache
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 
 _SECOND_NS = 10**9
 

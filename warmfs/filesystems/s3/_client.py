@@ -21,7 +21,7 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from botocore.utils import parse_timestamp
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 from warmfs.errors import TransientError
 from warmfs.filesystems._http import Transport
 from warmfs.filesystems.s3 import _identity, _wire

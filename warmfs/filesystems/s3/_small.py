@@ -8,7 +8,7 @@ import hashlib
 import re
 from collections.abc import Callable
 
-from warmfs._checksums import CRCS, Bytes
+from warmfs._util.checksums import CRCS, Bytes
 from warmfs.errors import ChecksumError, TransientError
 from warmfs.filesystems.s3._objects import split
 from warmfs.plugins import FileStat, ReadRequest, Retry, Sink

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from warmfs._checksums import CRCS
-from warmfs._pool import Pool
+from warmfs._util.checksums import CRCS
+from warmfs._util.pool import Pool
 from warmfs.errors import ChecksumError, TransientError, changed, os_error
 from warmfs.filesystems._parts import BUFFER_SIZE, MAX_PART_BYTES, MAX_PARTS, Part
 from warmfs.filesystems.s3._client import Client

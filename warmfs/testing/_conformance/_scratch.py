@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from warmfs._core.tree.namespace import below, join
 from warmfs.front import WarmFileSystem
-from warmfs.front._namespace import below, join
 from warmfs.plugins import Capability, FileStat, ListRequest, ReadRequest
 
 PutFile = Callable[[str, bytes], object]

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
-from warmfs._checksums import CRCS, crc32c
+from warmfs._util.checksums import CRCS, crc32c
 from warmfs.testing._server._messages import Refusal
 
 # MD5 runs at about 600 MB/s, slower than the link it would be timed with. Larger objects have one

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 from warmfs.testing._server._faults import Fault
 from warmfs.testing._server._link import MAX_PIECE, Lane, Link
 from warmfs.testing._server._messages import Reply, Request

@@ -6,9 +6,9 @@ import threading
 from typing import Any
 
 from warmfs import _settings
-from warmfs._fork import reset_after_fork
 from warmfs._settings import MIB, Settings
 from warmfs._stats import COUNTER_NAMES, Counters, Stats
+from warmfs._util.fork import reset_after_fork
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._shared import SharedTier, default_folder, warn_of_shortage
 from warmfs.cache._stat import StatCache

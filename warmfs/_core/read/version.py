@@ -5,17 +5,17 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from warmfs._checksums import CRCS, Bytes
+from warmfs._core.requests.download import Download
+from warmfs._util.checksums import CRCS, Bytes
 from warmfs.cache._slivers import unsliced
 from warmfs.cache._source import Receiver, Source, Urgency
 from warmfs.cache._table import Block
 from warmfs.cache._verify import Verifier
 from warmfs.errors import ChecksumError, FileChangedError, changed
-from warmfs.front._download import Download
 from warmfs.plugins import Checksum, FileStat, ReadRequest
 
 if TYPE_CHECKING:
-    from warmfs.front._store import Store
+    from warmfs._core.store import Store
 
 
 def split_key(key: str) -> tuple[str, str]:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
-from warmfs._exit import after_exit_handlers
+from warmfs._core.store import Store
+from warmfs._core.write.unwinding import unclean_caller
+from warmfs._util.exit import after_exit_handlers
 from warmfs.errors import WriteDeniedError
-from warmfs.front._store import Store
-from warmfs.front._unwinding import unclean_caller
 from warmfs.plugins import Writer, WriteRequest
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from warmfs._core.read.version import Version
+from warmfs._core.store import Store
 from warmfs.cache._fetch import Stream
 from warmfs.cache._gather import Span
 from warmfs.cache._readahead import MAX_WINDOW
 from warmfs.cache._source import Urgency
 from warmfs.errors import ChecksumError, FileChangedError
-from warmfs.front._store import Store
-from warmfs.front._version import Version
 
 T = TypeVar("T")
 

@@ -10,15 +10,15 @@ from errno import EISDIR
 from functools import partial
 from typing import Any, TypeVar
 
+from warmfs._core import records
+from warmfs._core.endpoint import endpoint_for
+from warmfs._core.read.opening import MAX_FIRST_READ, probe, read_first
+from warmfs._core.read.version import Version, split_key
+from warmfs._core.records import Known
+from warmfs._core.runtime import runtime
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._stat import Ticket
 from warmfs.errors import TransientError, UnsupportedError, os_error
-from warmfs.front import _records
-from warmfs.front._endpoint import endpoint_for
-from warmfs.front._first_read import MAX_FIRST_READ, probe, read_first
-from warmfs.front._records import Known
-from warmfs.front._runtime import runtime
-from warmfs.front._version import Version, split_key
 from warmfs.plugins import Backend, Capability, FileStat, Retry
 
 T = TypeVar("T")
@@ -225,7 +225,7 @@ class Store:
             """The answer and its age."""
             with shared.exclusive(self.file_key(path)) if shared and max_age else nullcontext():
                 record = shared.get_record(key) if shared else None
-                earlier = _records.decode(path, record) if record else None
+                earlier = records.decode(path, record) if record else None
                 now = time.time()
                 if (
                     earlier
@@ -238,7 +238,7 @@ class Store:
                 self.counters.stat_misses += 1
                 known = Known(ask(earlier), now, opening)
                 if shared and not known.stat.is_dir and forgotten.is_before(path, now):
-                    shared.set_record(key, _records.encode(known))
+                    shared.set_record(key, records.encode(known))
             self._note_current(known.stat, revision)
             return known, 0.0
 
@@ -251,8 +251,8 @@ class Store:
         shared, path = self.blocks.shared, known.stat.path
         if shared and self._common.forgotten.is_before(path, known.asked):
             record = shared.get_record(key)
-            if not record or _is_outdated(_records.decode(path, record), known):
-                shared.set_record(key, _records.encode(known))
+            if not record or _is_outdated(records.decode(path, record), known):
+                shared.set_record(key, records.encode(known))
 
     def _is_current(self, known: Known) -> bool:
         """False once this process has written beside the file.

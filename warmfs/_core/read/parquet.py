@@ -9,10 +9,10 @@ import logging
 import sys
 from typing import Any
 
+from warmfs._core.read.slices import merge
+from warmfs._core.read.version import Version
 from warmfs.cache._fetch import Stream
 from warmfs.cache._source import Urgency
-from warmfs.front._ranges import merge
-from warmfs.front._version import Version
 
 _log = logging.getLogger("warmfs.parquet")
 

@@ -6,9 +6,9 @@ from errno import EEXIST, EISDIR, ENOTDIR, ENOTEMPTY
 from functools import partial
 from typing import Any
 
+from warmfs._core.store import Store
+from warmfs._core.tree.namespace import Namespace, bulk
 from warmfs.errors import DeleteError, TransientError, os_error
-from warmfs.front._namespace import Namespace, bulk
-from warmfs.front._store import Store
 from warmfs.plugins import Capability, FileStat
 
 _BATCH = 100

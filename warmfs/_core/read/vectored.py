@@ -5,11 +5,11 @@ from contextlib import closing
 from itertools import groupby
 from typing import NamedTuple
 
+from warmfs._core.read.slices import requested_ahead
+from warmfs._core.read.version import Version
 from warmfs.cache._gather import Span
 from warmfs.cache._verify import Verifier
-from warmfs.front._ranges import requested_ahead
 from warmfs.front._reader import ReadFile
-from warmfs.front._version import Version
 
 
 class Piece(NamedTuple):

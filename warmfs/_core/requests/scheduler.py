@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from warmfs._fork import reset_after_fork
-from warmfs._pool import Pool
+from warmfs._core.requests.limiter import MAX_LEVEL, Pacer
+from warmfs._util.fork import reset_after_fork
+from warmfs._util.pool import Pool
 from warmfs.cache._source import Urgency
-from warmfs.front._pacing import MAX_LEVEL, Pacer
 
 # Waiting readers get their own, larger pool, so that they never queue behind read-ahead.
 _DEMAND_PER_LEVEL = 4

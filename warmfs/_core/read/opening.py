@@ -6,16 +6,16 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from warmfs._checksums import Bytes
+from warmfs._core.read.version import Version
+from warmfs._core.requests.download import Download
+from warmfs._core.requests.limiter import MAX_LEVEL
 from warmfs._settings import MIB
+from warmfs._util.checksums import Bytes
 from warmfs.cache._source import Receiver, Urgency
-from warmfs.front._download import Download
-from warmfs.front._pacing import MAX_LEVEL
-from warmfs.front._version import Version
 from warmfs.plugins import Backend, FileStat, ReadRequest
 
 if TYPE_CHECKING:
-    from warmfs.front._store import Store
+    from warmfs._core.store import Store
 
 MAX_FIRST_READ = 2 * MIB
 """The rest of a larger read goes in parallel, once the size is known."""

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from warmfs._checksums import Bytes
-from warmfs._memory import Loan
+from warmfs._core.requests.limiter import SLOW_SECONDS
+from warmfs._core.requests.scheduler import Link
 from warmfs._stats import Counters
+from warmfs._util.checksums import Bytes
+from warmfs._util.memory import Loan
 from warmfs.cache._source import Cancelled, Receiver
 from warmfs.errors import TransientError, changed
-from warmfs.front._link import Link
-from warmfs.front._pacing import SLOW_SECONDS
 from warmfs.plugins import Backend, Capability, FileStat, ReadRequest
 
 _log = logging.getLogger("warmfs.retry")

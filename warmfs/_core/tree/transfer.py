@@ -9,13 +9,13 @@ from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 
+from warmfs._core.read.slices import restarting
+from warmfs._core.tree import changes
+from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.plan import Pair, Planner, is_list
+from warmfs._core.write.file import denial_as_error
 from warmfs.errors import UnsupportedError
-from warmfs.front import _changes
 from warmfs.front._base import REVISION_OPTIONS
-from warmfs.front._namespace import bulk
-from warmfs.front._plan import Pair, Planner, is_list
-from warmfs.front._ranges import restarting
-from warmfs.front._writer import denial_as_error
 from warmfs.front._writing import HINTS, Writing, check_mode
 from warmfs.plugins import Capability, FileStat, WriteRequest
 
@@ -108,7 +108,7 @@ class Transfer:
             if stat.is_link and stat.is_dir:
                 raise UnsupportedError(f"the link {stat.path!r} cannot be moved to another volume")
         self._copy_all(pairs)
-        _changes.remove_all(self._source._names, [pair.source for pair in pairs], [], [])
+        changes.remove_all(self._source._names, [pair.source for pair in pairs], [], [])
 
     def _copy_all(self, pairs: Sequence[Pair], ignore_missing: bool = False) -> None:
         files = [pair for pair in pairs if not pair.source.is_dir]
@@ -184,14 +184,14 @@ class Transfer:
         if names.real_directories:
             for path in sorted((parents | directories) - {""}):
                 with denial_as_error(path):
-                    _changes.make_directories(names, path, True, as_parent=path not in directories)
+                    changes.make_directories(names, path, True, as_parent=path not in directories)
         elif self._planner.same_store and Capability.MARKERS in names.store.capabilities:
             # Only a marker keeps an empty directory alive.
-            occupied = {above for pair in pairs for above in _changes.ancestors(pair.target)}
+            occupied = {above for pair in pairs for above in changes.ancestors(pair.target)}
             for path in directories - occupied:
                 if "/" in path:
                     with suppress(FileExistsError), denial_as_error(path):
-                        _changes.make_directory(names.store, path, {})
+                        changes.make_directory(names.store, path, {})
 
     @property
     def _can_rename(self) -> bool:
@@ -220,7 +220,7 @@ class Transfer:
         rename = partial(store.backend.rename, source, pair.target)
         try:
             with denial_as_error(pair.target):
-                _changes.change_once(store, rename, FileNotFoundError, source, pair.target)
+                changes.change_once(store, rename, FileNotFoundError, source, pair.target)
         except UnsupportedError:
             return False
         if pair.source.is_dir and not store.local:

@@ -3,7 +3,7 @@
 import time
 import zlib
 
-from warmfs.front._link import Link
+from warmfs._core.requests.scheduler import Link
 
 _SLOTS = 4096
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
-from warmfs._fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork
 
 T = TypeVar("T")
 R = TypeVar("R")

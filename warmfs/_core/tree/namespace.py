@@ -11,10 +11,10 @@ from errno import ENOTDIR
 
 from fsspec.utils import glob_translate
 
-from warmfs._pool import Pool
+from warmfs._core.runtime import runtime
+from warmfs._core.store import Store
+from warmfs._util.pool import Pool
 from warmfs.errors import not_found, os_error
-from warmfs.front._runtime import runtime
-from warmfs.front._store import Store
 from warmfs.plugins import Capability, FileStat, ListRequest
 
 bulk = Pool("warmfs-bulk", 64)

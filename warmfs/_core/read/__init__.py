@@ -1,0 +1,1 @@
+"""Reading one version of a file: opening it, handles, slices and verification."""

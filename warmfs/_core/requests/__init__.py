@@ -1,0 +1,1 @@
+"""Running read requests: their threads, their number, retries and hedges."""

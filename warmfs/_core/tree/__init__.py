@@ -1,0 +1,1 @@
+"""Names and directories: listing, removing, copying and moving."""

@@ -1,0 +1,1 @@
+"""Writing a file, so that only a clean close publishes it."""
