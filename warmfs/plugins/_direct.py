@@ -1,0 +1,41 @@
+"""A private extension of `Sink`, through which the built-in transport fills buffers in place."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from warmfs._util.target import Target
+from warmfs.plugins._backend import Sink
+
+
+class DirectSink(Sink, Protocol):
+    """A sink that has all of these members. A wrapper passes them all through, or offers none."""
+
+    @property
+    def target(self) -> Target | None:
+        """Read after `begin`. If there is one, the body goes there, and `write` is not called.
+
+        It must have reached `request.start`, and must extend to the end of the range or the file.
+        Closing it ends the read quietly.
+        """
+
+    @property
+    def report_at(self) -> int:
+        """The file offset that a reader waits for. Read before each step of the transfer.
+
+        `received` is called as soon as the body has reached it. An offset that the body has
+        already reached, such as 0, asks for nothing: reports then come about every 0.1 s, and at
+        the end.
+        """
+
+    def received(self, count: int) -> None:
+        """This request has brought `count` more bytes for `target`. Exceptions pass through.
+
+        That includes bytes which the target dropped, because of a gap or a hedge.
+        """
+
+    def on_cancel(self, wake: Callable[[], object] | None) -> None:
+        """Register `wake`, or with None, unregister it.
+
+        Any thread may call `wake`, even late. It never blocks, and makes the request look at
+        `wanted` and `report_at` at once, also while it waits for a connection.
+        """
