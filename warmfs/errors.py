@@ -45,14 +45,13 @@ class TransientError(OSError):
     status, if the failure is one.
     """
 
-    # Not public. The built-in transport clears it if no byte of the request left this process,
-    # as when a connection is refused: such a request cannot have taken effect.
-    sent = True
-
     def __init__(self, message: str, throttled: bool = False, *, status: int | None = None) -> None:
         super().__init__(message)
         self.throttled = throttled
         self.status = status
+        # Not public. The built-in transport clears it if no byte of the request left this
+        # process, as when a connection is refused: such a request cannot have taken effect.
+        self.sent = True
 
 
 class DeleteError(OSError):
