@@ -116,7 +116,7 @@ def _walk(place: Place, top: str) -> Iterator[FileStat]:
     waiting = deque([top])
     while waiting:
         path = waiting.popleft()
-        for entry in place.fs._names._entries(ListRequest(path, recursive=recursive)):
+        for entry in place.fs._names.iter_entries(ListRequest(path, recursive=recursive)):
             if entry.is_dir and not (recursive or entry.is_link or entry.path == path):
                 waiting.append(entry.path)
             yield entry

@@ -8,7 +8,8 @@ from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
 from warmfs._core.store import Store
-from warmfs._core.tree.namespace import Namespace, has_magic
+from warmfs._core.tree.namespace import Namespace
+from warmfs._core.tree.paths import has_wildcard
 from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs._util.fork import reset_after_fork
 from warmfs.errors import UnsupportedError, not_found
@@ -178,7 +179,7 @@ class BaseFileSystem(AbstractFileSystem):
 
     def _is_pattern(self, path: str) -> bool:
         """A name that exists is that name, whatever characters it holds."""
-        return has_magic(path) and self._names.find_info(path) is None
+        return has_wildcard(path) and self._names.find_info(path) is None
 
     def _expand(
         self,

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from warmfs._core.read.version import Version
-from warmfs._core.tree.namespace import below, bulk, has_magic
+from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.paths import below, has_wildcard
 from warmfs.errors import UnsupportedError
 from warmfs.front._base import BaseFileSystem, check_call_options, check_depth, has_slash
 from warmfs.plugins import Capability, FileStat
@@ -142,7 +143,7 @@ class Browsing(BaseFileSystem):
         check_depth(maxdepth)
         _check_listing_options(kwargs)
         pattern, revision = self._locate(path)
-        if revision is None and has_magic(pattern):
+        if revision is None and has_wildcard(pattern):
             found = self._names.glob(pattern, maxdepth, has_slash(path), refresh)
             return _answer([stat for stat in found if withdirs or not stat.is_dir], detail)
         if not self.exists(path, refresh):
@@ -207,14 +208,14 @@ class Browsing(BaseFileSystem):
 
         def expand(given: Any) -> list[str]:
             name, revision = self._locate(given)
-            if revision or not (recursive or has_magic(name)):
+            if revision or not (recursive or has_wildcard(name)):
                 return [self._strip_protocol(given)]
             try:
                 return [stat.path for stat in self._expand(given, recursive, maxdepth).entries]
             except FileNotFoundError:
                 return []
 
-        asks = recursive or any(has_magic(str(given)) for given in paths)
+        asks = recursive or any(has_wildcard(str(given)) for given in paths)
         parts = bulk.map(expand, paths, 64) if asks and len(paths) > 1 else map(expand, paths)
         if found := sorted({name for part in parts for name in part}):
             return found

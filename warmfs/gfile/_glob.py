@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from warmfs._core.tree.namespace import bulk, join
+from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.paths import join
 from warmfs.gfile._paths import Located, Path, locate, text
 from warmfs.gfile._translate import translated
 

@@ -4,15 +4,21 @@ On an object store a file and a directory may share a name. The file answers to 
 directory to "p/" and to whatever lists.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from errno import ENOTDIR
-
-from fsspec.utils import glob_translate
+from typing import NamedTuple
 
 from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
+from warmfs._core.tree.paths import (
+    Location,
+    below,
+    compile_glob,
+    has_wildcard,
+    join,
+    literal_prefix,
+)
 from warmfs._util.pool import Pool
 from warmfs.errors import not_found, os_error
 from warmfs.plugins import Capability, FileStat, ListRequest
@@ -22,19 +28,19 @@ bulk = Pool("warmfs-bulk", 64)
 
 OnError = Callable[[str, OSError], None]
 
-_MAGIC = re.compile(r"[*?\[]")
+
+class Expansion(NamedTuple):
+    """What a path or a pattern stands for."""
+
+    entries: list[FileStat]
+    """Sorted. Unless `globbed`, the first is what the path itself names."""
+    globbed: bool
+    revision: str | None = None
 
 
-def join(directory: str, name: str) -> str:
-    return directory + name if directory in ("", "/") else f"{directory}/{name}"
-
-
-def below(directory: str, path: str) -> str:
-    return path[len(join(directory, "")) :]
-
-
-def has_magic(path: str) -> bool:
-    return _MAGIC.search(path) is not None
+def check_depth(maxdepth: int | None) -> None:
+    if maxdepth is not None and maxdepth < 1:
+        raise ValueError(f"maxdepth must be at least 1, got {maxdepth}")
 
 
 def implied(path: str) -> FileStat:
@@ -47,6 +53,8 @@ def _order(stat: FileStat) -> tuple[str, bool]:
 
 
 class Namespace:
+    """Answers questions about the names in a store. It changes nothing."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.real_directories = Capability.DIRECTORIES in store.capabilities
@@ -76,7 +84,7 @@ class Namespace:
                 pass
             except PermissionError as error:
                 absence = error  # A grant on "d/*" does not cover the name "d".
-        if next(self._entries(ListRequest(path, limit=1)), None):
+        if next(self.iter_entries(ListRequest(path, limit=1)), None):
             if not slash:
                 cache._insert(key, True, ticket, store.max_age)
             return implied(path)
@@ -117,6 +125,10 @@ class Namespace:
             return self._children(path, entries, fresh)
         stat = self.info(path, complete=True, slash=slash)
         return [] if stat.is_dir else [stat]
+
+    def children(self, path: str, prefix: str = "") -> list[FileStat]:
+        """A directory's children. Empty for a missing one, unless directories are real."""
+        return self._children(path, self._list(path, prefix, False, False), False)
 
     def descend(
         self,
@@ -215,9 +227,7 @@ class Namespace:
 
     def glob(self, pattern: str, maxdepth: int | None, slash: bool, fresh: bool) -> list[FileStat]:
         """What matches a pattern. `slash` says that it ended in one, and wants directories."""
-        magic = _MAGIC.search(pattern)
-        assert magic
-        literal = pattern[: magic.start()]
+        literal = literal_prefix(pattern)
         root = literal.rpartition("/")[0] or self.store.backend.root
         rest = below(root, pattern)
         depth: int | None = rest.count("/") + 1
@@ -229,15 +239,47 @@ class Namespace:
             return []
         if found and found[0].path != root:
             found.insert(0, implied(root))
-        regex = re.compile(glob_translate(pattern + "/" * slash))
+        regex = compile_glob(pattern + "/" * slash)
         # "d/**" matches "d/" and "d/*" does not, so only there do directories get their slash.
         marked = slash or pattern.endswith("/**")
         return [
             stat
             for stat in found
-            if regex.match(stat.path + "/" * (marked and stat.is_dir))
+            if regex.fullmatch(stat.path + "/" * (marked and stat.is_dir))
             and (stat.path != root or (root and rest == "**"))
         ]
+
+    def is_pattern(self, path: str) -> bool:
+        """A name that exists is that name, whatever characters it holds."""
+        return has_wildcard(path) and self.find_info(path) is None
+
+    def expand(
+        self,
+        location: Location,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        fresh: bool = False,
+        on_error: OnError | None = None,
+    ) -> Expansion:
+        """What a path or pattern stands for. Raises `FileNotFoundError` if that is nothing."""
+        check_depth(maxdepth)
+        path, revision, slash, _ = location
+        if fresh:
+            self.store.forget(path, revision)
+        globbed = revision is None and self.is_pattern(path)
+        if globbed:
+            entries = self.glob(path, maxdepth, slash, fresh)
+            if recursive and maxdepth != 1:
+                entries = self.with_contents(entries, maxdepth and maxdepth - 1, fresh, on_error)
+        elif recursive and revision is None:
+            entries = self.find(path, maxdepth, "", slash, fresh, on_error)
+        else:
+            entries = [self.info(path, revision, slash=slash)]
+        if not entries:
+            if self.real_directories and not globbed:
+                self.info(path, slash=slash)  # Tells a path beneath a file from a missing one.
+            raise not_found(path)
+        return Expansion(entries, globbed, revision)
 
     def _children(self, path: str, entries: list[FileStat], fresh: bool) -> list[FileStat]:
         children = []
@@ -259,7 +301,7 @@ class Namespace:
             ticket, start = caches.stats._ticket(), join(path, prefix)
             entries = {
                 (stat.path, stat.is_dir): stat
-                for stat in self._entries(ListRequest(path, prefix, recursive))
+                for stat in self.iter_entries(ListRequest(path, prefix, recursive))
                 if not prefix or stat.path.startswith(start)
             }
             found = [entries[key] for key in sorted(entries)]
@@ -275,7 +317,8 @@ class Namespace:
         )
         return found
 
-    def _entries(self, request: ListRequest) -> Iterator[FileStat]:
+    def iter_entries(self, request: ListRequest) -> Iterator[FileStat]:
+        """The backend's own entries, unsorted and uncached, fetched a page at a time."""
         while True:
             page = self.store.call(self.store.backend.list, request)
             yield from page.entries

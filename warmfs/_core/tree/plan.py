@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from fsspec.utils import common_prefix
 
-from warmfs._core.tree.namespace import below, bulk, join
+from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.paths import below, join
 from warmfs.front._base import Expansion, has_slash
 from warmfs.front._writing import Writing
 from warmfs.plugins import FileStat

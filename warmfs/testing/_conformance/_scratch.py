@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from warmfs._core.tree.namespace import below, join
+from warmfs._core.tree.paths import below, join
 from warmfs.front import WarmFileSystem
 from warmfs.plugins import Capability, FileStat, ListRequest, ReadRequest
 
