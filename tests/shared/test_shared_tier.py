@@ -17,6 +17,7 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, eventually, finish, run_script, start_script
+from warmfs._core.read.opening import open_version
 from warmfs._util.checksums import crc32c
 from warmfs.cache._shared.folder import LAYOUT
 from warmfs.cache._shared.locks import Holder, Locks
@@ -70,7 +71,7 @@ def blocks_in(folder):
 
 def store_whole(fs):
     """With one request, which brings whole runs."""
-    version = fs._store.pin("bucket/a", None, start=-1)
+    version = open_version(fs._store, "bucket/a", None, start=-1)
     sink = SimpleNamespace(wanted=True, write=len)
     fs._store.blocks.shared.fetch(version, 0, version.size, sink)
 

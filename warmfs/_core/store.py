@@ -6,19 +6,15 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from errno import EISDIR
-from functools import partial
 from typing import Any, TypeVar
 
 from warmfs._core import records
 from warmfs._core.endpoint import endpoint_for
-from warmfs._core.read.opening import MAX_FIRST_READ, probe, read_first
-from warmfs._core.read.version import Version, split_key
 from warmfs._core.records import Known
 from warmfs._core.runtime import runtime
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._stat import Ticket
-from warmfs.errors import TransientError, UnsupportedError, os_error
+from warmfs.errors import TransientError, UnsupportedError
 from warmfs.plugins import Backend, Capability, FileStat, Retry
 
 T = TypeVar("T")
@@ -95,7 +91,7 @@ class Store:
             self.counters.requests += 1
             return operation(*arguments)
 
-        return self._waiting(lambda: self.backend.retry.call(attempt))
+        return self.waiting(lambda: self.backend.retry.call(attempt))
 
     def file_key(self, path: str) -> str:
         return f"{self.endpoint}:{path}"
@@ -111,36 +107,9 @@ class Store:
             # A read of an empty file may be answered without its version.
             return not (known.stat.partial and (complete or (known.opened and not known.stat.size)))
 
-        return self._lookup(
+        return self.lookup(
             path, revision, suffices, lambda _: self.call(self.backend.stat, path, revision)
         )
-
-    def pin(
-        self,
-        path: str,
-        revision: str | None,
-        start: int = 0,
-        stop: int = 1,
-    ) -> Version:
-        """The current version of a file of which that range is likely to be read first.
-
-        Where the store must be asked and nothing is cached, the request brings those bytes too,
-        unless `start` is negative.
-        """
-        if self.local:
-            stat = self.call(probe, self.backend, path, revision)
-            self._note_current(stat, revision)
-        else:
-            stat = self._lookup(
-                path,
-                revision,
-                partial(self._can_open, stop - start),
-                partial(self._ask_to_open, path, revision, start, stop),
-                opening=True,
-            )
-        if stat.is_dir:
-            raise os_error(EISDIR, path)
-        return Version(self, stat, revision)
 
     def recall(self, path: str, revision: str | None) -> Known | None:
         """What this process knows of a path and may still believe. It never waits for I/O."""
@@ -197,7 +166,7 @@ class Store:
             if self.local and self._common.caches_metadata:
                 self.forget_all()  # Links and renamed parents give a file any number of names.
 
-    def _lookup(
+    def lookup(
         self,
         path: str,
         revision: str | None,
@@ -239,7 +208,7 @@ class Store:
                 known = Known(ask(earlier), now, opening)
                 if shared and not known.stat.is_dir and forgotten.is_before(path, now):
                     shared.set_record(key, records.encode(known))
-            self._note_current(known.stat, revision)
+            self.note_current(known.stat, revision)
             return known, 0.0
 
         learned: Known = caches.stats._lookup_or_fetch(key, learn, max_age, accept)
@@ -263,42 +232,12 @@ class Store:
         directory = known.stat.path.rpartition("/")[0]
         return self.max_age is not None or self._common.written_in.is_before(directory, known.asked)
 
-    def _note_current(self, stat: FileStat, revision: str | None) -> None:
+    def note_current(self, stat: FileStat, revision: str | None) -> None:
         """Free the blocks of versions that have been replaced."""
         blocks, file = self.blocks, self.file_key(stat.path)
         if revision is None and blocks.table.keys_of(file):
-            current = split_key(Version(self, stat).key)[1]
-            blocks.remove_file(file, unless=lambda key: split_key(key)[1] == current)
-
-    def _can_open(self, first_read: int, known: Known) -> bool:
-        """A file that one request brings whole is better read afresh than by an old stat."""
-        blocks = self.blocks
-        if known.opened or not blocks.enabled:
-            return True
-        small = known.stat.size <= max(min(first_read, MAX_FIRST_READ), blocks.block_size)
-        return not small or blocks.has(Version(self, known.stat))
-
-    def _ask_to_open(
-        self,
-        path: str,
-        revision: str | None,
-        start: int,
-        stop: int,
-        earlier: Known | None,
-    ) -> FileStat:
-        blocks = self.blocks
-        keys = blocks.table.keys_of(self.file_key(path))
-        cached = any(split_key(key)[0] == self.identity for key in keys)
-        if blocks.enabled and start >= 0 and not cached:
-            if not blocks.shared:
-                return self._waiting(read_first, self, path, revision, start, stop)
-            stop = min(stop, start + MAX_FIRST_READ)
-            likely = Version(self, earlier.stat) if earlier else None
-            with blocks.shared.reserve(self.file_key(path), start, stop, likely) as free:
-                if free:
-                    return self._waiting(read_first, self, path, revision, start, stop)
-        # What is cached is probably still good, and must not be downloaded again.
-        return self.call(self.backend.stat, path, revision)
+            current = f":{stat.size}:{stat.version}\0{file}"  # Whichever identity fetched it.
+            blocks.remove_file(file, unless=lambda key: key.endswith(current))
 
     def _on_retry(self, error: TransientError) -> None:
         self.counters.retries += 1
@@ -306,7 +245,7 @@ class Store:
             self.link.pacer.throttled(time.monotonic())
             self.link.adjust()
 
-    def _waiting(self, operation: Callable[..., T], *arguments: Any) -> T:
+    def waiting(self, operation: Callable[..., T], *arguments: Any) -> T:
         began = time.perf_counter()
         try:
             return operation(*arguments)

@@ -1,16 +1,27 @@
-"""Worker threads that start on demand, survive fork and never hold up the interpreter's exit."""
+"""Worker threads that start on demand, survive fork and never hold up the interpreter's exit.
 
+A pool takes no lock, so that it can be used from a signal handler or a finaliser, and so that an
+interrupt cannot leave it locked. Each change to its state is one operation on a list, a set or a
+`SimpleQueue`, which the GIL makes atomic. Two threads that race can start one worker too many,
+and never one too few.
+"""
+
+import _thread
 import heapq
 import itertools
+import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import CancelledError
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
 
 from warmfs._util.fork import reset_after_fork
+from warmfs._util.latch import Latch
+from warmfs._util.reentry import calls
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,65 +29,119 @@ R = TypeVar("R")
 _IDLE_SECONDS = 20.0
 
 
+class Task(Generic[R]):
+    """A job and its outcome. Unlike a `Future`, it is safe against interrupts and re-entry."""
+
+    __slots__ = ("_ended", "_error", "_job", "_result")
+
+    _result: R
+
+    def __init__(self, job: Callable[[], R]) -> None:
+        self._job = [job]  # Whoever pops it, to run or to cancel it, decides the outcome.
+        self._error: BaseException | None = None
+        self._ended = Latch()
+
+    def run(self) -> None:
+        """Run the job on this thread, unless it has started or has been cancelled."""
+        try:
+            job = self._job.pop()
+        except IndexError:
+            return
+        try:
+            self._result = job()
+        except BaseException as error:
+            self._error = error
+        self._ended.set()
+
+    def cancel(self) -> bool:
+        """Keep the job from starting. Returns False if it is too late."""
+        started = False
+        try:
+            self._job.pop()
+        except IndexError:
+            started = True
+        finally:
+            if not (started or self._job):
+                self._error = CancelledError()
+                self._ended.set()
+        return isinstance(self._error, CancelledError)
+
+    def done(self) -> bool:
+        return self._ended.is_set
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        """Return whether the job has ended, or has been cancelled, within `timeout` seconds."""
+        return self._ended.wait(timeout)
+
+    def result(self) -> R:
+        """Wait for the job, and return its result or raise its error."""
+        self._ended.wait()
+        if self._error is None:
+            return self._result
+        try:
+            raise self._error
+        finally:
+            del self  # The error's traceback holds this frame.
+
+
+class _Role(threading.local):
+    is_worker = False
+
+
 class Pool:
     """Runs jobs on up to `size` daemon threads, lowest `priority` first, then oldest first.
 
-    A job must not wait for another job of its own pool, except through `map`. A forked child
-    starts with no threads and no jobs.
+    An `inner` pool is used inside an entry point (see `reentry`), and its jobs count as inside
+    one. Other pools' jobs call entry points themselves. A job that comes from a re-entered call
+    gets a thread of its own, since the workers may all be waiting for the interrupted call.
+
+    A job must not wait for another job of its own pool, except through `map` and `map_all`. A
+    forked child starts with no threads and no jobs.
     """
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, *, inner: bool = False) -> None:
         self._name = name
         self._size = size
+        self._depth = int(inner)
         self._order = itertools.count()
         self._after_fork()
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()  # Guards the three fields below.
         self._jobs: list[tuple[int, int, Callable[[], object]]] = []
-        self._idle: list[threading.Lock] = []  # Each sleeping worker waits on its own lock.
-        self._threads = 0
-        self._local = threading.local()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        # A worker joins its next set before it leaves its last, and then looks for jobs again.
+        self._starting: set[object] = set()
+        self._busy: set[object] = set()
+        self._idle: set[object] = set()
+        self._role = _Role()
+
+    @property
+    def backlog(self) -> int:
+        """How many jobs are waiting for a thread."""
+        return len(self._jobs)
 
     def start(self, job: Callable[[], object], priority: int = 0) -> None:
         """Run `job`, which must deal with its own errors."""
         if sys.is_finalizing():  # No other thread will ever run again.
             job()
-            return
-        with self._lock:
+        elif calls.depth > self._depth:
+            if not start_thread(self._name, partial(_run_at_depth, calls.depth, job)):
+                job()
+        else:
             heapq.heappush(self._jobs, (priority, next(self._order), job))
-            if self._threads - len(self._idle) >= self._size:
-                return
-            if self._idle:
-                self._idle.pop().release()
-                return
-            self._threads += 1
-        try:
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
-        except RuntimeError:
-            # No new threads: the interpreter is exiting, or the process is at its limit.
-            self._work(linger=False)
+            self._wake()
 
     def resize(self, size: int) -> None:
         """Change the number of jobs that run at once. Those that have started run to their end."""
         grown, self._size = size - self._size, size
-        for _ in range(min(grown, len(self._jobs))):
-            self.start(lambda: None, priority=1 << 30)  # Wakes a thread for a job that waits.
+        for _ in range(grown):
+            self._wake()
 
-    def submit(self, job: Callable[[], R], priority: int = 0) -> "Future[R]":
-        """Run `job`. The future can cancel it until it starts."""
-        future: Future[R] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
-
-        self.start(run, priority)
-        return future
+    def submit(self, job: Callable[[], R], priority: int = 0) -> Task[R]:
+        task = Task(job)
+        self.start(task.run, priority)
+        return task
 
     def map(
         self, function: Callable[[T], R], items: Iterable[T], ahead: int
@@ -87,63 +152,144 @@ class Pool:
         error is raised once the others have ended. On one of the pool's own threads the calls
         run inline, so that nested maps cannot deadlock.
         """
-        if getattr(self._local, "is_worker", False):
+        role = self._role
+        if role.is_worker:
             yield from map(function, items)
             return
-        origin = self._local
-        pending: deque[tuple[T, Future[R]]] = deque()
+        pending: deque[tuple[T, Task[R]]] = deque()
 
         def take() -> R:
-            item, future = pending[0]
+            item, task = pending[0]
             # In a forked child nobody is left to finish what the parent started.
-            result = future.result() if self._local is origin else function(item)
+            result = task.result() if self._role is role else function(item)
             pending.popleft()
             return result
 
-        def call(item: T) -> "Future[R]":
-            return self.submit(lambda: function(item))
-
         try:
             for item in items:
-                if self._local is origin:
-                    pending.append((item, call(item)))
-                else:
-                    pending.append((item, Future()))
+                pending.append((item, Task(partial(function, item))))
+                if self._role is role:
+                    self.start(pending[-1][1].run)
                 if len(pending) >= ahead:
                     yield take()
             while pending:
                 yield take()
         except Exception:
-            running = [future for _, future in pending if not future.cancel()]
-            for future in running if self._local is origin else ():
-                with suppress(Exception):
-                    future.result()
+            for task in [task for _, task in pending if not task.cancel()]:
+                if self._role is role:
+                    task.wait()
             raise
         finally:
-            for _, future in pending if self._local is origin else ():
-                future.cancel()
+            for _, task in pending:
+                task.cancel()
 
-    def _work(self, linger: bool = True) -> None:
-        self._local.is_worker = linger
-        wake = threading.Lock()
-        wake.acquire()
-        while job := self._next_job(wake, linger):
+    def map_all(self, function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+        """As `list(map(...))` with `threads` calls at once, but the caller is woken only once.
+
+        For many short calls that saves a third of the CPU, which goes to switching threads.
+        """
+        results: dict[int, R] = {}
+        errors: dict[int, Exception] = {}
+        indexes = deque(range(len(items)))
+
+        def work(_: int) -> None:
+            while True:
+                try:
+                    index = indexes.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[index] = function(items[index])
+                except Exception as error:
+                    indexes.clear()
+                    errors[index] = error
+
+        try:
+            for _ in self.map(work, range(min(threads, len(items))), threads):
+                pass
+        finally:
+            indexes.clear()
+        if errors:
+            try:
+                raise errors[min(errors)]
+            finally:
+                errors.clear()  # The traceback holds this frame.
+        return [results[index] for index in range(len(items))]
+
+    def _wake(self) -> None:
+        """Bring in one more worker, if a job needs one and the size allows it."""
+        woken = min(self._wakeups.qsize(), len(self._idle))
+        coming = woken + len(self._starting)
+        if coming >= len(self._jobs) or coming + len(self._busy) >= self._size:
+            return
+        if woken < len(self._idle):
+            self._wakeups.put(None)
+            return
+        worker = object()
+        try:
+            self._starting.add(worker)
+            if not start_thread(self._name, partial(self._work, worker)):
+                self._starting.discard(worker)
+                self._run_jobs(wake_others=False)
+        except BaseException:
+            self._starting.discard(worker)
+            raise
+
+    def _work(self, worker: object) -> None:
+        self._role.is_worker, calls.depth = True, self._depth
+        busy, idle = self._busy, self._idle
+        try:
+            busy.add(worker)
+            self._starting.discard(worker)
+            while True:
+                self._run_jobs(wake_others=True)
+                idle.add(worker)
+                busy.discard(worker)
+                if not self._jobs or len(busy) >= self._size:
+                    self._wakeups.get(timeout=_IDLE_SECONDS)
+                busy.add(worker)
+                idle.discard(worker)
+        except Empty:
+            pass
+        finally:
+            busy.discard(worker)
+            idle.discard(worker)
+            self._wake()
+
+    def _run_jobs(self, wake_others: bool) -> None:
+        while len(self._busy) <= self._size:
+            try:
+                job = heapq.heappop(self._jobs)[2]
+            except IndexError:
+                return
+            if self._jobs and wake_others:
+                self._wake()  # The thread that added them may have counted on this one.
             job()
             del job  # An idle thread must not keep its last job's buffers alive.
 
-    def _next_job(self, wake: threading.Lock, linger: bool) -> Callable[[], object] | None:
-        while True:
-            with self._lock:
-                if self._jobs and self._threads - len(self._idle) <= self._size:
-                    return heapq.heappop(self._jobs)[2]
-                if not linger:
-                    self._threads -= 1
-                    return None
-                self._idle.append(wake)
-            if not wake.acquire(timeout=_IDLE_SECONDS):
-                with self._lock:
-                    if wake in self._idle:
-                        self._idle.remove(wake)
-                        linger = False
-                    else:
-                        wake.acquire()  # Woken just as the wait ran out.
+
+def start_thread(name: str, work: Callable[[], object]) -> bool:
+    """Run `work` on a new daemon thread.
+
+    Returns False if none can be started: the interpreter is exiting, or the process is at its
+    limit.
+    """
+
+    def launch() -> None:
+        try:
+            threading.Thread(target=work, name=name, daemon=True).start()
+        except RuntimeError:
+            work()
+
+    # `Thread.start` waits on an event, which is not safe against interrupts, and takes 5 ms or
+    # more beside a busy thread. So a short-lived thread does that.
+    try:
+        _thread.start_new_thread(launch, ())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _run_at_depth(depth: int, job: Callable[[], object]) -> None:
+    calls.depth = depth
+    job()

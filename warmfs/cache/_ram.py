@@ -69,7 +69,7 @@ class RamFileBlockCache:
         self._fetcher = fetcher
         self._table = BlockTable(max_bytes, admission)
         self._blocks = BlockCache(self._table, block_size, max_staleness, clock)
-        self._pool = Pool("warmfs-fetcher", _FETCH_THREADS)
+        self._pool = Pool("warmfs-fetcher", _FETCH_THREADS, inner=True)
         self._counters = Counters()
         self._signatures = _Signatures(self._table)  # Guarded by the loader's lock.
 

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -85,15 +84,15 @@ def _run(transfer: "Transfer", pairs: list["Pair"], is_download: bool) -> None:
     except Stopped:
         transfer._stop.set()
         if is_download:  # The reads in flight leave nothing behind, and may take long.
-            while not wait([copying], _PATIENCE_SECONDS / 10).done:
+            while not copying.wait(_PATIENCE_SECONDS / 10):
                 with suppress(RuntimeError):  # The set changed.
                     for file in list(_unfinished):
                         file.discard()
                     break
-        elif not wait([copying], _PATIENCE_SECONDS).done:
+        elif not copying.wait(_PATIENCE_SECONDS):
             if sys.stderr.isatty():
                 complain("cancelling the unfinished files; a second Ctrl-C quits at once")
-            wait([copying])
+            copying.wait()
         raise
 
 

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import wait
 from contextlib import suppress
 
 from warmfs._util.exit import after_exit_handlers
@@ -32,8 +31,8 @@ class Connections:
 
     def __init__(self) -> None:
         self._all: set[Connection] = set()
-        self._stand_ins = Pool("warmfs-request", 64)
-        self._flushers = Pool("warmfs-flush", 2)
+        self._stand_ins = Pool("warmfs-request", 64, inner=True)
+        self._flushers = Pool("warmfs-flush", 2, inner=True)
         self._after_fork()
         reset_after_fork(self)
 
@@ -68,7 +67,7 @@ class Connections:
                 with self._lock:
                     exchange.stop(UnwantedError())
                 if exchange.sent:
-                    wait([future], _SETTLE_SECONDS)
+                    future.wait(_SETTLE_SECONDS)
             raise
         finally:
             del future  # It holds the error, whose traceback holds this frame.

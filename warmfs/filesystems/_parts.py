@@ -4,13 +4,12 @@ import logging
 import mmap
 import threading
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from warmfs._util.checksums import Crc
 from warmfs._util.fork import reset_after_fork
-from warmfs._util.pool import Pool
+from warmfs._util.pool import Pool, Task
 from warmfs.plugins import Writer
 
 _log = logging.getLogger("warmfs.write")
@@ -30,7 +29,7 @@ MAX_PART_BYTES = 5 * 1024**3
 _FIRST_DOUBLING = 1500
 _DOUBLE_EVERY = 850
 
-_pool = Pool("warmfs-upload", 32)
+_pool = Pool("warmfs-upload", 32, inner=True)
 
 
 class Part(NamedTuple):
@@ -112,8 +111,8 @@ class PartWriter(Writer):
         self._offset = 0
         self._free: list[memoryview] = []
         self._owned = 0
-        self._flying: dict[Future[tuple[str, int, int]], list[memoryview]] = {}
-        self._parts: list[Future[tuple[str, int, int]]] = []
+        self._flying: dict[Task[tuple[str, int, int]], list[memoryview]] = {}
+        self._parts: list[Task[tuple[str, int, int]]] = []
         self._begun = False
         self._parallel = True
         self._failure: BaseException | None = None
@@ -150,7 +149,8 @@ class PartWriter(Writer):
     def abort(self) -> None:
         self._failure = self._failure or ValueError("the write was aborted")
         # A part that lands after the cancellation would stay behind, and be billed.
-        wait([future for future in self._flying if not future.cancel()])
+        for running in [future for future in self._flying if not future.cancel()]:
+            running.wait()
         self._release()
         if self._begun:
             self._begun = False
@@ -222,7 +222,9 @@ class PartWriter(Writer):
 
     def _collect(self) -> None:
         """Wait until a part has ended, and take back its buffers."""
-        for future in wait(self._flying, return_when=FIRST_COMPLETED).done:
+        while not any(future.done() for future in self._flying):
+            next(iter(self._flying)).wait(0.01)
+        for future in [future for future in self._flying if future.done()]:
             self._free += self._flying.pop(future)
         if self._failure is not None:
             raise self._failure

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from warmfs._core.read.opening import open_version
 from warmfs._core.read.parquet import ColumnReadAhead
 from warmfs._core.read.slices import RESTARTS
 from warmfs._core.read.version import Version
@@ -283,7 +284,10 @@ class ReadFile(io.BufferedIOBase):
             except FileChangedError:
                 if self._seen or restarts == RESTARTS:
                     raise
-                fresh, stream = version.store.pin(self.path, version.revision), self._stream
+                fresh, stream = (
+                    open_version(version.store, self.path, version.revision),
+                    self._stream,
+                )
                 if not self._seen:  # A `pread` may have begun meanwhile.
                     self._version = fresh
                     self._bind(fresh)

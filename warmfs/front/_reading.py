@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from warmfs._core.read.opening import open_version
 from warmfs._core.read.slices import Bounds, read_slices
 from warmfs._core.tree.namespace import bulk
 from warmfs.front._base import check_call_options
@@ -104,7 +105,7 @@ class Reading(Browsing):
         return memoryview(self.cat_file(path))
 
     def _open_reader(self, path: str, revision: str | None, first_read: int = 1) -> ReadFile:
-        return ReadFile(self, self._store.pin(path, revision, 0, first_read))
+        return ReadFile(self, open_version(self._store, path, revision, 0, first_read))
 
 
 def _check_on_error(value: str, *allowed: str) -> None:

@@ -38,7 +38,7 @@ _THREAD_SAFE = {*_LOCAL, "hf"}
 _ATOMIC_RENAME = {"file", "local", "sftp", "ssh"}
 _ATOMIC_UPLOAD = {"abfs", "az", "gcs", "gs", "hf", "memory", "s3", "s3a"}
 
-_lookups = Pool("warmfs-wrap", 16)
+_lookups = Pool("warmfs-wrap", 16, inner=True)
 
 
 def protocols(fs: AbstractFileSystem) -> tuple[str, ...]:

@@ -2,20 +2,20 @@
 
 import threading
 from contextlib import ExitStack
+from errno import EISDIR
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
-from warmfs._core.read.version import Version
+from warmfs._core.read.version import Version, split_key
+from warmfs._core.records import Known
 from warmfs._core.requests.download import Download
 from warmfs._core.requests.limiter import MAX_LEVEL
+from warmfs._core.store import Store
 from warmfs._settings import MIB
 from warmfs._util.checksums import Bytes
 from warmfs.cache._source import Receiver, Urgency
+from warmfs.errors import os_error
 from warmfs.plugins import Backend, FileStat, ReadRequest
-
-if TYPE_CHECKING:
-    from warmfs._core.store import Store
 
 MAX_FIRST_READ = 2 * MIB
 """The rest of a larger read goes in parallel, once the size is known."""
@@ -42,7 +42,58 @@ def probe(backend: Backend, path: str, revision: str | None) -> FileStat:
     return sink.stat
 
 
-def read_first(store: "Store", path: str, revision: str | None, start: int, stop: int) -> FileStat:
+def open_version(
+    store: Store, path: str, revision: str | None, start: int = 0, stop: int = 1
+) -> Version:
+    """The current version of a file of which that range is likely to be read first.
+
+    Where the store must be asked and nothing is cached, the request brings those bytes too,
+    unless `start` is negative.
+    """
+    if store.local:
+        stat = store.call(probe, store.backend, path, revision)
+        store.note_current(stat, revision)
+    else:
+        stat = store.lookup(
+            path,
+            revision,
+            partial(_can_open, store, stop - start),
+            partial(_ask_to_open, store, path, revision, start, stop),
+            opening=True,
+        )
+    if stat.is_dir:
+        raise os_error(EISDIR, path)
+    return Version(store, stat, revision)
+
+
+def _can_open(store: Store, first_read: int, known: Known) -> bool:
+    """A file that one request brings whole is better read afresh than by an old stat."""
+    blocks = store.blocks
+    if known.opened or not blocks.enabled:
+        return True
+    small = known.stat.size <= max(min(first_read, MAX_FIRST_READ), blocks.block_size)
+    return not small or blocks.has(Version(store, known.stat))
+
+
+def _ask_to_open(
+    store: Store, path: str, revision: str | None, start: int, stop: int, earlier: Known | None
+) -> FileStat:
+    blocks = store.blocks
+    keys = blocks.table.keys_of(store.file_key(path))
+    cached = any(split_key(key)[0] == store.identity for key in keys)
+    if blocks.enabled and start >= 0 and not cached:
+        if not blocks.shared:
+            return store.waiting(read_first, store, path, revision, start, stop)
+        stop = min(stop, start + MAX_FIRST_READ)
+        likely = Version(store, earlier.stat) if earlier else None
+        with blocks.shared.reserve(store.file_key(path), start, stop, likely) as free:
+            if free:
+                return store.waiting(read_first, store, path, revision, start, stop)
+    # What is cached is probably still good, and must not be downloaded again.
+    return store.call(store.backend.stat, path, revision)
+
+
+def read_first(store: Store, path: str, revision: str | None, start: int, stop: int) -> FileStat:
     """Say which version is current, as soon as its bytes from `start` are on their way."""
     size, stop = store.blocks.block_size, min(stop, start + MAX_FIRST_READ)
     request = ReadRequest(path, start - start % size, -(-stop // size) * size, None, revision)
@@ -54,7 +105,7 @@ def read_first(store: "Store", path: str, revision: str | None, start: int, stop
     return read.answer()
 
 
-def _suits_this_thread(store: "Store", size: int) -> bool:
+def _suits_this_thread(store: Store, size: int) -> bool:
     """Handing a request to another thread and back costs CPU that a small file notices.
 
     That is paid where the caller must be free to leave: at Ctrl-C, when a hedge wins, or to ask
@@ -72,7 +123,7 @@ def _suits_this_thread(store: "Store", size: int) -> bool:
 class _FirstRead:
     __slots__ = ("_answered", "_error", "_request", "_stat", "_store")
 
-    def __init__(self, store: "Store", request: ReadRequest) -> None:
+    def __init__(self, store: Store, request: ReadRequest) -> None:
         self._store, self._request = store, request
         self._stat: FileStat | None = None
         self._error: BaseException | None = None

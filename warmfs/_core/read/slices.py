@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from warmfs._core.read.opening import open_version
 from warmfs._core.read.version import Version
 from warmfs._core.store import Store
 from warmfs.cache._fetch import Stream
@@ -33,7 +34,7 @@ def restarting(read: Callable[[], T]) -> T:
 def pin_for(store: Store, path: str, revision: str | None, bounds: Bounds) -> Version:
     start, end = bounds[0] or 0, bounds[1]
     stop = sys.maxsize if end is None or end < 0 else max(end, start + 1)
-    return store.pin(path, revision, min(start, sys.maxsize >> 1), stop)
+    return open_version(store, path, revision, min(start, sys.maxsize >> 1), stop)
 
 
 def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
@@ -56,7 +57,7 @@ def read_slices(
         if len(slices) == 1:
             version = pin_for(store, path, revision, slices[0])
             return [read_slice(version, *resolve(slices[0], version.size))]
-        version = store.pin(path, revision, start=-1)
+        version = open_version(store, path, revision, start=-1)
         ranges = [resolve(bounds, version.size) for bounds in slices]
         if store.blocks.enabled:
             found = {span: read_slice(version, *span) for span in requested_ahead(version, ranges)}

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from warmfs._core.requests.download import Download
+from warmfs._core.store import Store
 from warmfs._util.checksums import CRCS, Bytes
 from warmfs.cache._slivers import unsliced
 from warmfs.cache._source import Receiver, Source, Urgency
@@ -13,9 +13,6 @@ from warmfs.cache._table import Block
 from warmfs.cache._verify import Verifier
 from warmfs.errors import ChecksumError, FileChangedError, changed
 from warmfs.plugins import Checksum, FileStat, ReadRequest
-
-if TYPE_CHECKING:
-    from warmfs._core.store import Store
 
 
 def split_key(key: str) -> tuple[str, str]:
@@ -30,7 +27,7 @@ class Version(Source):
     size: int
 
     def __init__(
-        self, store: "Store", stat: FileStat, revision: str | None = None, keep: bool = False
+        self, store: Store, stat: FileStat, revision: str | None = None, keep: bool = False
     ) -> None:
         # The identity is part of the key: bytes go only to the credentials that fetched them.
         version = f"{store.identity}:{stat.size}:{stat.version}"

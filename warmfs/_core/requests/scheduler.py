@@ -27,10 +27,10 @@ class Link:
 
     def __init__(self) -> None:
         self.pacer = Pacer()
-        self.hedges = Pool("warmfs-hedge", MAX_LEVEL)
+        self.hedges = Pool("warmfs-hedge", MAX_LEVEL, inner=True)
         self._level = MAX_LEVEL
-        self._demand = Pool("warmfs-fetch", MAX_LEVEL * _DEMAND_PER_LEVEL)
-        self._ahead = Pool("warmfs-ahead", MAX_LEVEL)
+        self._demand = Pool("warmfs-fetch", MAX_LEVEL * _DEMAND_PER_LEVEL, inner=True)
+        self._ahead = Pool("warmfs-ahead", MAX_LEVEL, inner=True)
         self._after_fork()
         reset_after_fork(self)
 

@@ -27,7 +27,7 @@ _HISTORY = 32
 
 ABSENT = "*"
 
-_pool = Pool("warmfs-s3-copy", 16)
+_pool = Pool("warmfs-s3-copy", 16, inner=True)
 
 
 class Source(NamedTuple):
