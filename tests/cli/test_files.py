@@ -9,7 +9,6 @@ import pytest
 
 from tests.stores import fresh_warmfs, object_store, store, stores  # noqa: F401
 from tests.support import MIB, ROOT, content
-from warmfs.cli import _remove
 
 TREE = {"d/a.txt": b"a", "d/b.csv": b"bb", "d/s/c.txt": b"c" * 2048, "e/a.txt": b"e", "top": b""}
 
@@ -206,8 +205,7 @@ def test_cp_to_and_from_a_plugin(cli, stores, tmp_path):
         plugins.unregister("sqlite")
 
 
-def test_rm(on, store, monkeypatch):
-    monkeypatch.setattr(_remove, "_ROUND", 2)
+def test_rm(on, store):
     assert "remove it with -r" in on("rm", "@d").failure()
     assert on("rm", "--dry-run", "@*/a.txt").lines == [url(store, f"{d}/a.txt") for d in "de"]
     assert on("rm", "-f", "@missing", "@no*").lines == []

@@ -9,7 +9,7 @@ from warmfs.checkpoint import _torch
 from warmfs.checkpoint._files import Files, while_importing
 from warmfs.checkpoint._formats import read_layout
 from warmfs.checkpoint._locate import FILE_SUFFIXES, current_index, locate
-from warmfs.checkpoint._reader import Checkpoint, Framework, Names, listed
+from warmfs.checkpoint._reader import Checkpoint, Framework, Names, listed, load_once
 
 _Url = str | os.PathLike[str]
 _Options = Mapping[str, Any] | None
@@ -57,7 +57,7 @@ def load(
         names = listed(names)
         wanted = names.__contains__
     checkpoint = _open(url, framework, cache, storage_options, wanted, read_all=names is None)
-    return checkpoint._load(names, progress, copy_resident=False)
+    return load_once(checkpoint, names, progress)
 
 
 def list_variables(url: _Url, *, storage_options: _Options = None) -> list[tuple[str, list[int]]]:

@@ -12,8 +12,7 @@ from typing import IO, Any, TypeVar
 from warmfs._util.pool import Pool
 from warmfs.checkpoint._layout import CheckpointError, bad, describe
 from warmfs.errors import ChecksumError, FileChangedError, changed
-from warmfs.front._reader import ReadFile
-from warmfs.front._schemes import resolve
+from warmfs.front._entry import ReadFile, resolve, storage_of, version_of
 
 T = TypeVar("T")
 
@@ -76,7 +75,7 @@ class Files:
         def one(url: str) -> T:
             try:
                 if fresh:
-                    self._fs._store.forget(self._path(url))
+                    storage_of(self._fs).store.forget(self._path(url))
                 if first_read and url not in self._handles:
                     self._fs.cat_file(self._path(url), *first_read)
                 self.open(url)
@@ -112,8 +111,14 @@ class Files:
 
     def verifier(self, url: str) -> Callable[[int, memoryview], None] | None:
         """Takes a whole file's bytes in order, and checks them against the store's checksum."""
-        verifier = self.open(url)._version.verifier()
+        verifier = version_of(self.open(url)).verifier()
         return verifier.feed if verifier else None
+
+    def has_checksum(self, url: str) -> bool:
+        """Whether reading the whole file checks it against a checksum of the store's."""
+        storage = storage_of(self._fs)
+        path, revision, _, _ = storage.locate(self._path(url))
+        return bool(self.verifier(url) and storage.store.stat(path, revision, True).checksum)
 
     def check_unchanged(self, urls: Collection[str] | None = None) -> None:
         """Ask the store whether these open files, or all, are still the current versions."""
@@ -147,13 +152,13 @@ class Files:
             raise
         except FileChangedError:
             for url in self.opened():  # So that the next attempt meets no other stale file.
-                self._fs._store.forget(self._path(url))
+                storage_of(self._fs).store.forget(self._path(url))
             raise
 
     def _drop_cached_bytes(self) -> None:
         """Bytes that were damaged on the way must not spoil the next attempt too."""
         for url in self.opened():
-            self.open(url)._version.discard()
+            version_of(self.open(url)).discard()
 
     def _path(self, url: str) -> str:
         return url.partition("://")[2] if self._scheme else url

@@ -240,6 +240,21 @@ class Checkpoint(Mapping[str, Tensor]):
             yield bar.update
 
 
+def load_once(checkpoint: Checkpoint, names: Names, progress: bool) -> dict[str, Any]:
+    """`Checkpoint.load` for a checkpoint that is then dropped, so nothing needs to be copied."""
+    return checkpoint._load(names, progress, copy_resident=False)
+
+
+def has_checksums(checkpoint: Checkpoint) -> bool:
+    """Whether a changed bit in any tensor would fail `Checkpoint.verify`."""
+    files, unchecked = checkpoint._files, set()
+    for entry in checkpoint._layout.entries.values():
+        if entry.resident is not None:
+            unchecked.update(files.opened())
+        unchecked.update(part.file for part in entry.parts if part.size and not part.checksum)
+    return all(map(files.has_checksum, unchecked))
+
+
 def listed(names: str | Iterable[str] | Mapping[str, Index]) -> Mapping[str, Index]:
     """Each name, and the index to read."""
     if isinstance(names, Mapping):

@@ -111,12 +111,12 @@ def _sample(place: Place) -> list[FileStat]:
 
 def _walk(place: Place, top: str) -> Iterator[FileStat]:
     """What lies below `top`, a page at a time."""
-    store = place.fs._store
+    store = place.storage.store
     recursive = Capability.RECURSIVE_LIST in store.capabilities and top != store.backend.root
     waiting = deque([top])
     while waiting:
         path = waiting.popleft()
-        for entry in place.fs._names.iter_entries(ListRequest(path, recursive=recursive)):
+        for entry in place.storage.names.iter_entries(ListRequest(path, recursive=recursive)):
             if entry.is_dir and not (recursive or entry.is_link or entry.path == path):
                 waiting.append(entry.path)
             yield entry
@@ -162,7 +162,7 @@ def _workloads(files: Sequence[FileStat], limit: int) -> list[Workload]:
 
 def _baseline(place: Place, probe: str, rival_wanted: bool) -> tuple[str, Any]:
     """A name, and a filesystem that has logged in and connected, as ours has."""
-    module, name = _RIVALS.get(place.fs._scheme, ("", ""))
+    module, name = _RIVALS.get(place.storage.scheme, ("", ""))
     if rival_wanted and module and importlib.util.find_spec(module):
         if "endpoint_url" in place.options or os.environ.get("STORAGE_EMULATOR_HOST"):
             # gcsfs would ask Google's own service what kind of bucket it is.

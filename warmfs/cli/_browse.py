@@ -53,7 +53,7 @@ def _listing(place: Place, recursive: bool) -> list[FileStat]:
         return [entry for entry in place.entries(True) if entry.is_link or not entry.is_dir]
     if place.revision or place.is_pattern:
         return place.entries()
-    return place.fs._names.ls(place.path, slash=place.given.endswith("/"))
+    return place.storage.names.ls(place.path, slash=place.location.slash)
 
 
 def _summary(place: Place, entry: FileStat) -> dict[str, Any]:
@@ -83,7 +83,8 @@ def stat(url: str, as_json: bool, options: Sequence[Option]) -> None:
     """Show what the store knows about a file."""
     [place] = places([url], options)
     with place.naming_errors():
-        entry = place.fs._stat(url, complete=True)
+        path, revision, slash, _ = place.location
+        entry = place.storage.names.info(path, revision, complete=True, slash=slash)
     summary, details = _summary(place, entry), plain(entry.details)
     if as_json:
         say_json(summary | {"details": details})

@@ -55,7 +55,7 @@ def warm(
     began, fetched_before = time.perf_counter(), warmfs.stats().bytes_fetched
     sizes: dict[str, tuple[Place, int]] = {}
     for place in places(urls, options, cache_local=True):
-        if not place.fs._store.blocks.enabled:
+        if not place.storage.store.blocks.enabled:
             raise click.UsageError("with cache=false there is nothing to warm")
         for entry in place.entries(recursive=True):
             if not entry.is_dir:

@@ -14,7 +14,7 @@ from warmfs.cli._output import counted, say, say_json, say_table
 from warmfs.cli._places import places
 
 if TYPE_CHECKING:
-    from warmfs.checkpoint import Checkpoint, Tensor
+    from warmfs.checkpoint import Tensor
 
 
 @click.command()
@@ -32,6 +32,7 @@ def checkpoint(
     only the index.
     """
     from warmfs import checkpoint as formats
+    from warmfs.checkpoint._reader import has_checksums
 
     if verify and match is not None:
         raise click.UsageError("--verify checks the whole checkpoint, and takes no --match")
@@ -42,7 +43,7 @@ def checkpoint(
         raise ValueError(f"none of the {counted(len(model), 'tensor')} matches {match!r}")
     if verify:
         model.verify(progress=sys.stderr.isatty())
-    covered = verify and _has_checksums(model)
+    covered = verify and has_checksums(model)
     size = sum(each.nbytes for each in tensors)
     elements = sum(math.prod(each.shape) for each in tensors)
     if as_json:
@@ -68,16 +69,3 @@ def checkpoint(
 
 def _row(tensor: "Tensor") -> tuple[str, str, str, str]:
     return tensor.name, tensor.type_name, str(list(tensor.shape)), format_size(tensor.nbytes)
-
-
-def _has_checksums(model: "Checkpoint") -> bool:
-    """Whether a changed bit in any tensor would have failed `verify`."""
-    files, unchecked = model._files, set()
-    for entry in model._layout.entries.values():
-        if entry.resident is not None:
-            unchecked.update(files.opened())
-        unchecked.update(part.file for part in entry.parts if part.size and not part.checksum)
-    return all(
-        files.verifier(url) and files.open(url).fs._stat(url, complete=True).checksum
-        for url in unchecked
-    )

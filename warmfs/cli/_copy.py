@@ -3,12 +3,13 @@
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import click
-from fsspec.callbacks import Callback
 
+from warmfs._core.tree.paths import basename
+from warmfs._core.tree.progress import Progress
 from warmfs.cli._options import Option, json_flag, storage_options, target_options
 from warmfs.cli._output import Advance, Stopped, complain, progress, say_json
 from warmfs.cli._places import Place, keep_little, places
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from warmfs._core.tree.transfer import Transfer
 
 _IN_FLIGHT = 32
-_PATIENCE_SECONDS = 1.0
+_GRACE_SECONDS = 1.0
 
 
 @click.command()
@@ -44,6 +45,7 @@ def cp(
     ends with a slash, if there are several, or if one is a pattern. A source directory that ends
     with a slash stands for its contents.
     """
+    from warmfs._core.storage import CREATE, OVERWRITE
     from warmfs._core.tree.transfer import Transfer
 
     if not sources:
@@ -60,11 +62,12 @@ def cp(
         plans = [(origin, _absent(pairs, goal)) for origin, pairs in plans]
     files = _files(plans)
     size = sum(pair.source.size for pair in files)
-    mode = {"mode": "create"} if no_clobber else {}
+    mode = CREATE if no_clobber else OVERWRITE
     with progress("copying", size) as advance, goal.naming_errors():
         for origin, pairs in plans:
-            transfer = Transfer(origin.fs, goal.fs, mode, _Files(advance))
-            _run(transfer, pairs, is_download=goal.fs._scheme == "file" != origin.fs._scheme)
+            transfer = Transfer(origin.storage, goal.storage, mode, _Files(advance))
+            is_download = goal.storage.has_os_paths and not origin.storage.has_os_paths
+            _run(transfer, pairs, is_download)
     if as_json:
         seconds, skipped = time.perf_counter() - began, planned - len(files)
         say_json({"files": len(files), "bytes": size, "skipped": skipped, "seconds": seconds})
@@ -75,21 +78,17 @@ _Plans = list[tuple[Place, list["Pair"]]]
 
 def _run(transfer: "Transfer", pairs: list["Pair"], is_download: bool) -> None:
     """On a thread of its own, so that a signal cannot land between a request and its reply."""
-    from warmfs._core.write.file import _unfinished
     from warmfs._util.pool import Pool
 
-    copying = Pool("warmfs-cp", 1).submit(lambda: transfer._copy_all(pairs))
+    copying = Pool("warmfs-cp", 1).submit(lambda: transfer.copy_pairs(pairs))
     try:
         copying.result()
     except Stopped:
-        transfer._stop.set()
+        transfer.stop()
         if is_download:  # The reads in flight leave nothing behind, and may take long.
-            while not copying.wait(_PATIENCE_SECONDS / 10):
-                with suppress(RuntimeError):  # The set changed.
-                    for file in list(_unfinished):
-                        file.discard()
-                    break
-        elif not copying.wait(_PATIENCE_SECONDS):
+            if not copying.wait(_GRACE_SECONDS / 10):
+                transfer.discard_unfinished()
+        elif not copying.wait(_GRACE_SECONDS):
             if sys.stderr.isatty():
                 complain("cancelling the unfinished files; a second Ctrl-C quits at once")
             copying.wait()
@@ -116,33 +115,30 @@ def _plan(origins: Sequence[Place], goal: Place, recursive: bool) -> _Plans:
                     raise ValueError(f"{first} and {source} would both be {goal.url(pair.target)}")
             kept.append(pair)
     for origin, pairs in plans.values():
-        Planner(origin.fs, goal.fs)._check(pairs)
+        Planner(origin.storage, goal.storage).check(pairs)
     return list(plans.values())
 
 
 def _pairs(origin: Place, goal: Place, recursive: bool, several: bool) -> list["Pair"]:
     from warmfs._core.tree.plan import Pair, Planner
 
-    planner, pattern = Planner(origin.fs, goal.fs, recursive), origin.is_pattern
-    target = goal.given
-    if (several or pattern) and not target.endswith("/"):
-        target += "/"
+    planner, pattern = Planner(origin.storage, goal.storage, recursive), origin.is_pattern
+    target = goal.location._replace(slash=True) if several or pattern else goal.location
     pairs = []
     # A pattern is expanded as a shell would, so where a file lands does not depend on the others.
     for entry in origin.entries():
         source = origin.url(entry.path) if pattern else origin.given
         if pattern and not entry.is_dir:
-            name = entry.path.rpartition("/")[2]
-            found = [Pair(entry, planner._inside(goal.path, name, entry.path))]
+            found = [Pair(entry, planner.inside(goal.path, basename(entry.path), entry.path))]
         elif entry.is_dir and not recursive:
             if pattern:
                 continue
             raise ValueError(f"{source} is a directory: copy it with -r")
         else:
-            contents = entry.is_dir and source.rpartition("/")[2] in (".", "..")
-            found = planner.plan(source + "/" * contents, target)
+            contents = entry.is_dir and basename(source) in (".", "..")
+            found = planner.plan(origin.storage.locate(source + "/" * contents), target)
         if planner.same_store and found and not origin.revision:
-            old, new = planner._real(entry.path), planner._real(found[0].target)
+            old, new = planner.real_path(entry.path), planner.real_path(found[0].target)
             if old == new:
                 raise ValueError(f"{source} would be copied onto itself")
             if entry.is_dir and new.startswith(old.rstrip("/") + "/"):
@@ -156,7 +152,7 @@ def _pairs(origin: Place, goal: Place, recursive: bool, several: bool) -> list["
 def _absent(pairs: list["Pair"], goal: Place) -> list["Pair"]:
     from warmfs._core.tree.namespace import bulk
 
-    existing = bulk.map(goal.fs._names.find_file, [pair.target for pair in pairs], _IN_FLIGHT)
+    existing = bulk.map(goal.storage.names.find_file, [pair.target for pair in pairs], _IN_FLIGHT)
     return [pair for pair, there in zip(pairs, existing, strict=True) if not there]
 
 
@@ -164,22 +160,23 @@ def _files(plans: _Plans) -> list["Pair"]:
     return [pair for _, pairs in plans for pair in pairs if not pair.source.is_dir]
 
 
-class _Files(Callback):
+class _Files(Progress):
     """Adds up the bytes of a transfer's files."""
 
     def __init__(self, advance: Advance) -> None:
-        super().__init__()
         self._advance = advance
 
-    def branched(self, path_1: str, path_2: str, **kwargs: Any) -> Callback:
-        return _Bytes(self._advance)
+    def for_file(self, source: str, target: str) -> AbstractContextManager[Progress]:
+        return nullcontext(_Bytes(self._advance))
 
 
-class _Bytes(Callback):
+class _Bytes(Progress):
     def __init__(self, advance: Advance) -> None:
-        super().__init__()
-        self._advance, self._reported = advance, 0
+        self._advance, self._done = advance, 0
 
-    def call(self, *args: Any, **kwargs: Any) -> None:
-        self._advance(self.value - self._reported)  # Negative when a file starts again.
-        self._reported = self.value
+    def set_done(self, done: int) -> None:
+        self.advance(done - self._done)  # Negative when a file starts again.
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        self._advance(count)

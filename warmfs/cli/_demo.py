@@ -172,4 +172,5 @@ def _put_checkpoint(server: "GCSServer", rows: int) -> None:
     start = memoryview(len(header).to_bytes(8, "little") + header)
     content = Content([start, seeded_bytes(1, each * _TENSORS)])
     content.hashes()  # Now, not while the load is timed.
+    # The server's public `put` would copy the content.
     server._put(_BUCKET, _MODEL, content, {})

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import warmfs
+from warmfs._core.tree.paths import Location
 from warmfs.cli._options import Option, nested
 from warmfs.plugins import FileStat
 
 if TYPE_CHECKING:
+    from warmfs._core.storage import Storage
     from warmfs.front import WarmFileSystem
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
@@ -30,20 +32,30 @@ class Place:
     options: dict[str, Any]
 
     @property
+    def storage(self) -> "Storage":
+        from warmfs.front._entry import storage_of
+
+        return storage_of(self.fs)
+
+    @property
+    def location(self) -> Location:
+        return self.storage.locate(self.given)
+
+    @property
     def path(self) -> str:
-        return str(self.fs._locate(self.given)[0])
+        return self.location.path
 
     @property
     def revision(self) -> str | None:
-        return self.fs._locate(self.given)[1]
+        return self.location.revision
 
     @property
     def is_pattern(self) -> bool:
-        return not self.revision and self.fs._is_pattern(self.path)
+        return not self.revision and self.storage.names.is_pattern(self.path)
 
     def url(self, path: str) -> str:
         """A path of the same filesystem, as another command would take it."""
-        return path if self.fs._scheme == "file" else f"{self.fs._scheme}://{path}"
+        return self.storage.url(path)
 
     def address(self, stat: FileStat) -> str:
         """What to open for one of this place's entries."""
@@ -52,7 +64,7 @@ class Place:
     def entries(self, recursive: bool = False) -> list[FileStat]:
         """What the URL names or matches. `FileNotFoundError` if that is nothing."""
         with self.naming_errors():
-            return self.fs._expand(self.given, recursive, None).entries
+            return self.storage.names.expand(self.location, recursive).entries
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -72,10 +84,12 @@ def places(
 
     Local files bypass the cache unless `cache_local`: the kernel has its own.
     """
+    from warmfs.front._entry import canonical_scheme
+
     if "" in urls:
         raise click.UsageError("a URL is empty")
     schemes = [match[1] if (match := _SCHEME.match(url)) else "file" for url in urls]
-    kinds = [_kind(scheme) for scheme in schemes]
+    kinds = [canonical_scheme(scheme) for scheme in schemes]
     owners = set(kinds) - {"file"} or {"file"}
     if len(owners) > 1 and (loose := [option for option in options if not option.scheme]):
         # One store's token must not reach another.
@@ -87,19 +101,12 @@ def places(
         chosen = nested(
             option
             for option in options
-            if (_kind(option.scheme) == kind if option.scheme else kind in owners)
+            if (canonical_scheme(option.scheme) == kind if option.scheme else kind in owners)
         )
         if kind == "file" and not cache_local:
             chosen.setdefault("cache", False)
         found.append(Place(url, warmfs.filesystem(scheme, **chosen), chosen))
     return found
-
-
-def _kind(scheme: str) -> str:
-    """The one name for all of a store's schemes."""
-    from warmfs.front._schemes import class_for
-
-    return class_for(scheme)._scheme
 
 
 def keep_little() -> None:

@@ -1,4 +1,4 @@
-"""What users call: the fsspec filesystems and their files. Only this joins caches and backends."""
+"""The fsspec filesystems and their files: a thin adapter over the engine in `warmfs._core`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

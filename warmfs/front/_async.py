@@ -13,7 +13,7 @@ from warmfs._core.read.slices import resolve
 from warmfs._core.read.version import Version
 from warmfs._util.pool import Pool
 from warmfs.errors import ChecksumError
-from warmfs.front._filesystem import SyncFileSystem
+from warmfs.front._fsspec.base import BaseFileSystem
 
 _pool = Pool("warmfs-async", 128)
 
@@ -43,7 +43,7 @@ async def _run(call: Callable[[], Any]) -> Any:
 
 
 def _twin(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
-    async def coroutine(self: SyncFileSystem, *args: Any, **kwargs: Any) -> Any:
+    async def coroutine(self: BaseFileSystem, *args: Any, **kwargs: Any) -> Any:
         return await _run(partial(getattr(self, name), *args, **kwargs))
 
     coroutine.__name__ = coroutine.__qualname__ = f"_{name}"
@@ -78,7 +78,7 @@ class AsyncFile:
         await _run(partial(self._file.__exit__, *exception))
 
 
-class AsyncFace(SyncFileSystem):
+class AsyncFace(BaseFileSystem):
     async_impl = True
 
     _cat, _cat_ranges = _twin("cat"), _twin("cat_ranges")

@@ -19,7 +19,7 @@ from warmfs.plugins import FileStat
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-    from warmfs.front._browsing import Browsing
+    from warmfs.front._fsspec.base import BaseFileSystem
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class ReadFile(io.BufferedIOBase):
 
     mode = "rb"
 
-    def __init__(self, fs: "Browsing", version: Version) -> None:
+    def __init__(self, fs: "BaseFileSystem", version: Version) -> None:
         self.fs = fs
         self.path = self.name = version.stat.path
         self._position = 0
@@ -84,7 +84,7 @@ class ReadFile(io.BufferedIOBase):
     @property
     def details(self) -> dict[str, Any]:
         self._seen = True
-        return self.fs._describe_version(self._version)
+        return dict(self.fs._describe_version(self._version))
 
     def info(self) -> dict[str, Any]:
         return self.details
@@ -298,7 +298,7 @@ class ReadFile(io.BufferedIOBase):
             restarts += 1
 
 
-def _reopen(fs: "Browsing", stat: FileStat, revision: str | None, position: int) -> ReadFile:
+def _reopen(fs: "BaseFileSystem", stat: FileStat, revision: str | None, position: int) -> ReadFile:
     file = ReadFile(fs, Version(fs._store, stat, revision))
     file._seen = True
     file.seek(position)

@@ -6,15 +6,15 @@ from typing import Any
 from warmfs._core.read.opening import open_version
 from warmfs._core.read.slices import Bounds, read_slices
 from warmfs._core.tree.namespace import bulk
-from warmfs.front._base import check_call_options
-from warmfs.front._browsing import Browsing
+from warmfs.front._fsspec.base import BaseFileSystem
+from warmfs.front._fsspec.keywords import check_call_options
 from warmfs.front._reader import ReadFile
 from warmfs.plugins import Capability
 
 _IN_FLIGHT = 64
 
 
-class Reading(Browsing):
+class Reading(BaseFileSystem):
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
@@ -31,11 +31,12 @@ class Reading(Browsing):
         paths: list[str] = []
         for given in path if many else [path]:
             name, revision = self._locate(given)
-            if revision or not (recursive or self._is_pattern(name)):
+            if revision or not (recursive or self._names.is_pattern(name)):
                 paths.append(self._strip_protocol(given))
                 continue
             try:
-                entries = self._expand(given, recursive, kwargs.get("maxdepth")).entries
+                location = self._location(given)
+                entries = self._names.expand(location, recursive, kwargs.get("maxdepth")).entries
             except FileNotFoundError:
                 paths.append(name)  # Reading it reports the absence, as `on_error` wants it.
             else:

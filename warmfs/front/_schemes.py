@@ -7,6 +7,12 @@ from typing import Any
 
 from warmfs.front._async import AsyncFace
 from warmfs.front._blockcache import BlockcacheFile, is_blockcache
+from warmfs.front._fsspec.compatibility import GcsfsAndS3fsMethods
+from warmfs.front._fsspec.copying import Copying
+from warmfs.front._fsspec.listing import Listing
+from warmfs.front._fsspec.trees import Trees
+from warmfs.front._fsspec.writing import Writing
+from warmfs.front._reading import Reading
 from warmfs.plugins import Backend, Capability
 from warmfs.plugins._registry import registry
 
@@ -15,7 +21,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _AIOHTTP_OPTIONS = ("requote_redirect_url", "trust_env")
 
 
-class WarmFileSystem(AsyncFace):
+class WarmFileSystem(Listing, Reading, Writing, Trees, Copying, GcsfsAndS3fsMethods, AsyncFace):
     """An fsspec filesystem that reads through the process's caches. Threads may share it.
 
     It holds no cache of its own, so making or unpickling one is cheap.
@@ -34,16 +40,18 @@ class WarmFileSystem(AsyncFace):
             return BlockcacheFile(file, kwargs.get("block_size"))
         return file
 
-    def _local(self) -> "WarmFileSystem":
+    def _local_filesystem(self) -> "WarmFileSystem":
         # The kernel has these bytes already, and a copy reads them once.
         return filesystem("file", cache=False)
 
-    def _owner_of(self, target: Any) -> "WarmFileSystem":
+    def _target_filesystem(
+        self, target: Any, options: Mapping[str, Any] | None
+    ) -> "WarmFileSystem":
         first = target[0] if isinstance(target, list | tuple) and target else target
         match = _URL.match(first) if isinstance(first, str) else None
         if match is None or match[1] in (*self.protocol, self._scheme):
-            return self
-        return filesystem(match[1])
+            return self if options is None else type(self)(**options)
+        return filesystem(match[1], **(options or {}))
 
 
 class WarmGCSFileSystem(WarmFileSystem):
@@ -128,7 +136,7 @@ def open(url: str | os.PathLike[str], mode: str = "rb", **options: Any) -> Any:
 
 
 def _drop_instances(scheme: str, served: bool) -> None:
-    """They belong to the plugin that went before."""
+    """A scheme has a new plugin, or none, so the cached filesystems have the wrong backend."""
     if cls := _classes.get(scheme):
         for each in (cls, *cls.__subclasses__()):
             each.clear_instance_cache()

@@ -3,9 +3,11 @@
 import errno
 import os
 from contextlib import suppress
-from functools import partial
 
+from warmfs._core.storage import CREATE, OVERWRITE
 from warmfs._core.tree import changes
+from warmfs._core.tree.delete import Deletion, delete_file, refuse_root
+from warmfs._core.tree.paths import Location, parent
 from warmfs._core.tree.transfer import Transfer
 from warmfs.errors import UnsupportedError, not_found, os_error
 from warmfs.gfile._paths import Located, Path, locate, text
@@ -24,7 +26,7 @@ def mkdir(path: Path) -> None:
         _mark(place)
         return
     with suppress(FileExistsError):
-        place.fs.mkdir(place.path, create_parents=False)
+        changes.mkdir(place.storage.names, place.path, parents=False)
 
 
 @translated
@@ -35,7 +37,7 @@ def makedirs(path: Path) -> None:
     place = locate(path)
     if place.has_directories:
         with suppress(FileExistsError):
-            place.fs.makedirs(place.path, exist_ok=True)
+            changes.make_directories(place.storage.names, place.path, exist_ok=True)
     found = place.find(fresh=True)
     if found and not found.is_dir:
         raise os_error(errno.ENOTDIR, text(path))
@@ -44,12 +46,12 @@ def makedirs(path: Path) -> None:
 
 
 def _mark(place: Located) -> None:
-    """Keep a directory of objects alive while it is empty, if the store can."""
-    store = place.fs._store
+    """Store a marker, so that an empty directory of objects exists, if the store has them."""
+    store = place.storage.store
     store.require(Capability.WRITE, "creating directories")
     if place.find(fresh=True) or Capability.MARKERS not in store.capabilities:
         return
-    if place.is_bucket:  # A slip of the finger must not create one.
+    if place.is_bucket:  # A typo must not create a bucket.
         raise not_found(place.path)
     with suppress(FileExistsError):
         changes.make_directory(store, place.path, {})
@@ -59,33 +61,20 @@ def _mark(place: Located) -> None:
 def remove(path: Path) -> None:
     """Remove a file or a link."""
     place = locate(path)
-    place.fs.rm_file(place.path)
+    delete_file(place.storage, place.location)
 
 
 @translated
 def rmtree(path: Path) -> None:
     """Remove a file, a link, or a directory with all it holds. A bucket is emptied, and stays."""
     place = locate(path)
-    if place.path == place.fs._store.backend.root:
-        raise ValueError(f"refusing to remove {text(path)!r}: name what is to go")
-    found = place.find(fresh=True)
-    if found is None:
+    refuse_root(place.storage, place.path or text(path))
+    if place.find(fresh=True) is None:
         raise not_found(text(path))
-    unlisted: changes.Failures = []
-    entries = [found]
-    if not found.is_link:
-        entries = place.fs._names.find(
-            place.path,
-            slash=text(path).endswith("/") and not place.has_directories,
-            fresh=True,
-            on_error=lambda *failure: unlisted.append(failure),
-        )
-    if not entries:
-        raise not_found(text(path))
-    doomed = [entry for entry in entries if entry.path != place.path or not place.is_bucket]
-    changes.remove_all(place.fs._names, doomed, [], unlisted)
-    if place.fs._is_s3:
-        changes.remove_uncovered(place.fs._names, entries)
+    only_directory = text(path).endswith("/") and not place.has_directories
+    deletion = Deletion(place.storage, recursive=True, keep_buckets=True)
+    deletion.add(Location.of(place.path, only_directory), literal=True)
+    deletion.run()
 
 
 @translated
@@ -103,8 +92,8 @@ def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
     _require_parent(target)
     if found.is_dir:
         raise recast(os_error(errno.EISDIR, text(src)), InvalidArgumentError)
-    mode = {} if overwrite else {"mode": "create"}
-    Transfer(source.fs, target.fs, mode, None).copy_path(source.path, target.path)
+    transfer = Transfer(source.storage, target.storage, OVERWRITE if overwrite else CREATE)
+    transfer.copy_path(source.location, target.location)
     if source.is_local and target.is_local and not existing:
         _copy_permissions(source.path, target.path)
 
@@ -112,8 +101,7 @@ def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
 def _require_parent(place: Located) -> None:
     """A transfer would create the directories that are missing."""
     if place.has_directories:
-        parent = place.path.rpartition("/")[0] or place.fs._store.backend.root
-        place.fs._names.info(parent, slash=True)
+        place.storage.names.info(parent(place.path) or place.storage.root, slash=True)
 
 
 def _copy_permissions(source: str, target: str) -> None:
@@ -130,8 +118,8 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     An object store copies everything, and only then removes the sources.
     """
     source, target = locate(src), locate(dst)
-    store = source.fs._store
-    if store.endpoint != target.fs._store.endpoint:
+    store = source.storage.store
+    if store.endpoint != target.storage.store.endpoint:
         raise UnsupportedError(f"{text(src)!r} and {text(dst)!r} are in different stores: copy it")
     existing = target.find(fresh=True)
     if existing and not overwrite:
@@ -139,8 +127,7 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     _require_parent(source)  # The order in which rename(2) finds fault.
     _require_parent(target)
     if source.is_local:
-        step = partial(store.backend.rename, source.path, target.path)
-        changes.change_once(store, step, FileNotFoundError, source.path, target.path)
+        changes.rename(store, source.path, target.path)
         return
     found = source.find(fresh=True)
     if found is None:
@@ -157,5 +144,5 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
         raise os_error(errno.ENOTEMPTY, text(dst))
     # A store that can rename does so only for a plain overwrite.
     plain = overwrite or found.is_dir or Capability.RENAME in store.capabilities
-    transfer = Transfer(source.fs, target.fs, {} if plain else {"mode": "create"}, None)
-    transfer.move([source.path], [target.path], found.is_dir, None)
+    transfer = Transfer(source.storage, target.storage, OVERWRITE if plain else CREATE)
+    transfer.move([source.location], [target.location], found.is_dir, None)

@@ -4,7 +4,7 @@ import io
 import tempfile
 from typing import TYPE_CHECKING
 
-from warmfs.front._reader import ReadFile
+from warmfs.front._entry import ReadFile
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

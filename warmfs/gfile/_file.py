@@ -5,10 +5,11 @@ import io
 from contextlib import suppress
 from typing import Any, Self
 
+from warmfs._core.storage import APPEND, OVERWRITE
 from warmfs._core.write.file import WriteFile
 from warmfs._core.write.unwinding import unclean_caller
 from warmfs.errors import os_error
-from warmfs.front._reader import ReadFile
+from warmfs.front._entry import ReadFile, open_reader
 from warmfs.gfile import errors
 from warmfs.gfile._draft import Draft
 from warmfs.gfile._paths import Path, locate, text
@@ -165,7 +166,7 @@ class GFile:
     def _stored(self) -> ReadFile:
         place = locate(self._name)
         try:
-            return place.fs._open_reader(place.path, None)
+            return open_reader(place.fs, place.path)
         except FileNotFoundError:
             with suppress(PermissionError):
                 if not place.has_directories and place.find(directory=True):
@@ -182,11 +183,11 @@ class GFile:
         if self._kind == "a+":
             with suppress(FileNotFoundError):
                 base = self._stored()
-        writer: WriteFile = place.fs.open(place.path, "ab" if "a" in self._kind else "wb")
+        storage = place.storage
+        request = storage.write_request(place.path, APPEND if "a" in self._kind else OVERWRITE)
         # A wrapper may make the first write while an exception unwinds, which must not count as
         # a handler that opens a file on purpose.
-        writer._opened_under = self._made_under
-        self._writer = writer
+        writer = self._writer = storage.open_writer(request, opened_under=lambda: self._made_under)
         if self._readable:
             stored, self._draft = self._reader, Draft(base)
             self._reader = io.BufferedReader(self._draft)

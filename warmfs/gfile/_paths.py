@@ -6,8 +6,10 @@ import posixpath
 import re
 from typing import NamedTuple
 
+from warmfs._core.storage import Storage
+from warmfs._core.tree.paths import Location
 from warmfs.errors import not_found
-from warmfs.front._schemes import WarmFileSystem, filesystem
+from warmfs.front._entry import WarmFileSystem, filesystem, storage_of
 from warmfs.plugins import FileStat
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -20,26 +22,34 @@ class Located(NamedTuple):
     path: str
 
     @property
+    def storage(self) -> Storage:
+        return storage_of(self.fs)
+
+    @property
+    def location(self) -> Location:
+        return Location.of(self.path)
+
+    @property
     def is_local(self) -> bool:
-        return self.fs._scheme == "file"
+        return self.storage.has_os_paths
 
     @property
     def has_directories(self) -> bool:
-        return self.fs._names.real_directories
+        return self.storage.names.real_directories
 
     @property
     def is_bucket(self) -> bool:
-        return self.fs._scheme in ("gs", "s3") and "/" not in self.path
+        return self.storage.is_bucket(self.path)
 
     def stat(self, complete: bool = False) -> FileStat:
-        return self.fs._names.info(self.path, complete=complete)
+        return self.storage.names.info(self.path, complete=complete)
 
     def find(self, fresh: bool = False, directory: bool = False) -> FileStat | None:
         """None if nothing is there. A file hides a directory of its name, unless `directory`."""
         if fresh:
-            self.fs._store.forget(self.path)
+            self.storage.store.forget(self.path)
         try:
-            return self.fs._names.find_info(self.path, slash=directory)
+            return self.storage.names.find_info(self.path, slash=directory)
         except OSError as error:
             if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
                 return None
@@ -48,8 +58,7 @@ class Located(NamedTuple):
     def children(self, prefix: str = "") -> list[tuple[str, FileStat]]:
         """The bare names in a directory, sorted. Empty or an error if it is not one."""
         top = self.path if self.path.endswith("/") or not self.path else self.path + "/"
-        entries = self.fs._names._list(self.path, prefix, False, False)
-        entries = self.fs._names._children(self.path, entries, False)
+        entries = self.storage.names.children(self.path, prefix)
         return [(entry.path.removeprefix(top), entry) for entry in entries]
 
 
@@ -62,10 +71,11 @@ def locate(path: Path) -> Located:
     name = text(path)
     match = URL.match(name)
     fs = filesystem(match[1] if match else "file")
-    if fs._scheme == "file":
+    storage = storage_of(fs)
+    if storage.has_os_paths:
         name = name[match.end() :] if match else name
         if not name:
             raise not_found(name)  # To the filesystem, it would be the working directory.
         name = posixpath.normpath(name)
         name = name if name.startswith("/") else f"./{name}"
-    return Located(fs, fs._strip_protocol(name))
+    return Located(fs, storage.normalize(name))

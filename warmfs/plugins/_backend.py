@@ -180,6 +180,14 @@ class Backend:
     """The path of the top directory: "" or "/"."""
     _leaves_unwanted_reads: ClassVar[bool] = False
     """A stuck `read` is sure to return soon after its sink stops being `wanted`."""
+    _has_buckets: ClassVar[bool] = False
+    """Top-level names are buckets, which `gfile` and the command line never create or delete."""
+    _has_os_paths: ClassVar[bool] = False
+    """Paths are the operating system's own, so `os` functions understand them."""
+    _files_hide_directories: ClassVar[bool] = False
+    """Listings may leave out "p/q" while there is a file "p", as MinIO's do."""
+    _read_only_reason: str = ""
+    """If set, a write is refused with this message."""
 
     retry: Retry = Retry()
     """Set by warmfs after construction. No request should stay silent beyond its `deadline`.

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from warmfs.front._schemes import resolve
+from warmfs.front._entry import resolve, storage_of
 
 __all__: list[str] = []
 
@@ -41,9 +41,10 @@ def _main(
     storage_options = _parse(options)
     try:
         fs, path = resolve(scratch, storage_options)
-        if path == fs._store.backend.root:
+        storage = storage_of(fs)
+        if path == storage.root:
             raise ValueError("name a bucket or a directory")
-        fs.info(path if fs._names.real_directories else path.partition("/")[0])
+        fs.info(path if storage.names.real_directories else path.partition("/")[0])
     except PermissionError:
         pass  # A grant on the prefix alone is enough.
     except (OSError, ValueError) as error:

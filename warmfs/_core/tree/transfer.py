@@ -1,22 +1,27 @@
-"""Copying and moving, within one store or between any two. `get` and `put` are the same thing."""
+"""Copying and moving, within one store or between any two. Uploads and downloads are copies too."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from queue import SimpleQueue
 
-from fsspec.callbacks import DEFAULT_CALLBACK, Callback
-
+from warmfs._core.read.opening import open_version
 from warmfs._core.read.slices import restarting
+from warmfs._core.storage import OVERWRITE, Storage, WriteOptions
+from warmfs._core.store import Store
 from warmfs._core.tree import changes
+from warmfs._core.tree.delete import Deletion, is_file_or_link
 from warmfs._core.tree.namespace import bulk
-from warmfs._core.tree.plan import Pair, Planner, is_list
-from warmfs._core.write.file import denial_as_error
-from warmfs.errors import UnsupportedError
-from warmfs.front._base import REVISION_OPTIONS
-from warmfs.front._writing import HINTS, Writing, check_mode
+from warmfs._core.tree.paths import Location, ancestors, parent
+from warmfs._core.tree.plan import Locations, Pair, Planner
+from warmfs._core.tree.progress import SILENT, Progress
+from warmfs._core.write.file import WriteFile, denial_as_error
+from warmfs.cache._fetch import Stream
+from warmfs.cache._readahead import ReadAhead
+from warmfs.errors import UnsupportedError, changed
 from warmfs.plugins import Capability, FileStat, WriteRequest
 
 _CHUNK = 4 * 1024 * 1024
@@ -25,169 +30,256 @@ _FILES_IN_FLIGHT = 32
 _LARGE_FILE = 8 * 1024 * 1024
 _LARGE_FILES_IN_FLIGHT = 4
 
+Chunks = Generator[bytes, None, None]
+
+
+def read_for_copy(store: Store, path: str, revision: str | None) -> tuple[FileStat, Chunks]:
+    """One version of a file, and its bytes in order. Every copy reads its source through this.
+
+    A missing file raises at once. If the file changes or arrives damaged, the generator raises
+    `FileChangedError` or `ChecksumError` before it ends. Close it to stop early.
+    """
+    version = open_version(store, path, revision, 0, _CHUNK)
+
+    def chunks() -> Chunks:
+        stream, verifier = Stream(ReadAhead(store.blocks.block_size)), version.verifier()
+        try:
+            for start in range(0, version.size, _CHUNK):
+                yield store.blocks.read(version, start, _CHUNK, stream, verifier)
+        finally:
+            stream.closed = True
+
+    return version.stat, chunks()
+
+
+def copy_to_stream(
+    store: Store,
+    source: Location,
+    write: Callable[[bytes], object],
+    progress: Progress = SILENT,
+    if_version: str | None = None,
+) -> None:
+    """Pass a file's bytes to `write`. What is written stays, so only the first read is retried."""
+    path, revision = source.path, source.revision
+
+    def start() -> tuple[FileStat, bytes, Chunks]:
+        stat, chunks = read_for_copy(store, path, revision)
+        return stat, next(chunks, b""), chunks
+
+    if if_version is not None:
+        store.forget(path, revision)
+    stat, first, rest = restarting(start)
+    with closing(rest):
+        if if_version is not None:
+            # The reply to a read of an empty file may not name its version.
+            current = stat if stat.size else store.stat(path, revision)
+            if (current.version, current.size) != (if_version, stat.size):
+                raise changed(path)
+        progress.set_total(stat.size)
+        for data in chain([first], rest) if first else ():
+            write(data)
+            progress.advance(len(data))
+
 
 class _Stopped(Exception):
-    """Another file of the transfer has failed, or its caller was interrupted."""
-
-
-def stream(
-    reader: Any, write: Callable[[Any], object], callback: Callback, stop: threading.Event
-) -> None:
-    callback.set_size(reader.size)
-    while data := reader.read(_CHUNK):
-        if stop.is_set():
-            raise _Stopped
-        write(data)
-        callback.relative_update(len(data))
+    """Another file of the transfer has failed, or the caller was interrupted."""
 
 
 class Transfer:
-    """One call's worth of copying. Each target appears whole or not at all."""
+    """The copying of one call. Each target appears whole or not at all."""
 
     def __init__(
         self,
-        source: Writing,
-        target: Writing,
-        options: Mapping[str, Any],
-        callback: Callback | None,
+        source: Storage,
+        target: Storage,
+        options: WriteOptions = OVERWRITE,
+        progress: Progress = SILENT,
     ) -> None:
-        """`options` are keywords for writing each target, `mode` among them, and those that name
-        a revision of the source."""
-        target._store.require(Capability.WRITE, "writing")
+        """`options` are for writing each target. Inside a transaction, the targets join it."""
+        target.store.require(Capability.WRITE, "writing")
         self._source, self._target = source, target
-        self._callback = callback or DEFAULT_CALLBACK
-        self._options = {key: value for key, value in options.items() if key not in HINTS}
-        self._mode = check_mode(self._options.pop("mode", "overwrite"))
-        revision = {key: self._options.pop(key, None) for key in REVISION_OPTIONS}
-        self._plain = self._mode == "overwrite" and not self._options
-        self._deferred = target._intrans
-        self._stop = threading.Event()
-        self._large = threading.Semaphore(_LARGE_FILES_IN_FLIGHT)
-        self._planner = Planner(source, target, revision=revision)
-        same_caller = source._store.identity == target._store.identity
+        self._options = options
+        self._progress = progress
+        self._planner = Planner(source, target)
+        self._deferred = target.is_deferring
+        same_caller = source.store.identity == target.store.identity
         inside = self._planner.same_store and same_caller
-        self._server_side = target._store.capabilities if inside else Capability.NONE
+        self._server_side = target.store.capabilities if inside else Capability.NONE
+        self._stopped = False
+        self._running: set[threading.RLock] = set()
+        """Each file that is being copied holds a lock, so that the caller can wait for it."""
+        self._writers: set[WriteFile] = set()
+        self._large_slots: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_LARGE_FILES_IN_FLIGHT):
+            self._large_slots.put(None)
 
     def copy(
         self,
-        sources: Any,
-        targets: Any,
-        recursive: bool,
-        maxdepth: int | None,
+        sources: Locations,
+        targets: Locations,
+        recursive: bool = False,
+        maxdepth: int | None = None,
         ignore_missing: bool = False,
     ) -> None:
-        """The callback counts files, and each of its branches the bytes of one."""
+        """Plan a copy and run it. The progress counts files."""
         planner = replace(
             self._planner, recursive=recursive, maxdepth=maxdepth, ignore_missing=ignore_missing
         )
-        self._copy_all(planner.plan(sources, targets), ignore_missing)
+        self.copy_pairs(planner.plan(sources, targets), ignore_missing)
 
-    def copy_path(self, source: Any, target: Any) -> None:
-        """One file or directory to exactly that name. The callback counts its bytes."""
+    def copy_path(self, source: Location, target: Location) -> None:
+        """Copy one file or directory to exactly that name. The progress counts its bytes."""
         pair = self._planner.pair(source, target)
         self._make_directories([pair])
         if not pair.source.is_dir:
-            self._copy_file(pair, self._callback)
+            self._copy_file(pair, self._progress)
 
-    def move(self, sources: Any, targets: Any, recursive: bool, maxdepth: int | None) -> None:
-        self._source._store.require(Capability.WRITE, "moving")
-        self._deferred = False  # The sources go at once, so the targets cannot wait.
+    def copy_pairs(self, pairs: Sequence[Pair], ignore_missing: bool = False) -> None:
+        """Run a plan, in parallel. An error or an interrupt is raised once all files have ended."""
+        files = [pair for pair in pairs if not pair.source.is_dir]
+        self._make_directories(pairs)
+        self._progress.set_total(len(files))
+        copy = partial(self._copy_one_of_many, ignore_missing)
+        serial = len(files) == 1 or self._deferred  # A transaction belongs to this thread.
+        try:
+            for done in map(copy, files) if serial else bulk.map(copy, files, _FILES_IN_FLIGHT):
+                self._progress.advance(int(done))
+        except BaseException:
+            self.stop()
+            for lock in list(self._running):
+                with lock:  # Wait until that file has aborted its write.
+                    pass
+            raise
+
+    def move(
+        self, sources: Locations, targets: Locations, recursive: bool, maxdepth: int | None
+    ) -> None:
+        """Rename where the store can. Otherwise copy everything, and then delete the sources."""
+        self._source.store.require(Capability.WRITE, "moving")
+        self._deferred = False  # The sources are deleted at once, so the targets cannot wait.
+        if (
+            isinstance(sources, Location)
+            and isinstance(targets, Location)
+            and maxdepth is None
+            and self._move_whole(sources, targets)
+        ):
+            return
         planner = replace(self._planner, recursive=recursive, maxdepth=maxdepth, moving=True)
-        if not (is_list(sources) or is_list(targets)) and maxdepth is None:
-            found = self._source._expand(sources, False, None, True, planner.revision)
-            named = not (found.globbed or found.revision)
-            if named and self._move_whole(found.entries[0], sources, targets):
-                return
         pairs = [pair for pair in planner.plan(sources, targets) if not planner.is_itself(pair)]
         for pair in pairs:
             planner.check_move(pair)
         if self._can_rename:
             self._make_directories([pair for pair in pairs if not pair.source.is_link])
-            pairs = [p for p in pairs if _is_real_directory(p.source) or not self._rename(p)]
+            pairs = [p for p in pairs if not (is_file_or_link(p.source) and self._rename(p))]
         for stat, _, _ in pairs:
             if stat.is_link and stat.is_dir:
                 raise UnsupportedError(f"the link {stat.path!r} cannot be moved to another volume")
-        self._copy_all(pairs)
-        changes.remove_all(self._source._names, [pair.source for pair in pairs], [], [])
+        self.copy_pairs(pairs)
+        deletion = Deletion(self._source)
+        deletion.add_entries(pair.source for pair in pairs)
+        deletion.run()
 
-    def _copy_all(self, pairs: Sequence[Pair], ignore_missing: bool = False) -> None:
-        files = [pair for pair in pairs if not pair.source.is_dir]
-        self._make_directories(pairs)
-        self._callback.set_size(len(files))
+    def stop(self) -> None:
+        """From any thread: start no more files, and abort each one at its next chunk."""
+        self._stopped = True
 
-        def copy_one(pair: Pair) -> bool:
+    def discard_unfinished(self) -> None:
+        """After `stop`, abort the open targets now, without waiting for their sources' reads."""
+        for writer in list(self._writers):
+            writer.discard()
+
+    def _check_stopped(self) -> None:
+        if self._stopped:
+            raise _Stopped
+
+    def _copy_one_of_many(self, ignore_missing: bool, pair: Pair) -> bool:
+        """Returns False if the transfer was stopped first. An error stops the other files."""
+        # Re-entrant, because an interrupt may leave it held by the very thread that then waits.
+        lock = threading.RLock()
+        with lock:
             try:
-                with self._callback.branched(pair.source.path, pair.target) as child:
-                    self._copy_file(pair, child)
+                self._running.add(lock)
+                with self._progress.for_file(pair.source.path, pair.target) as progress:
+                    self._copy_file(pair, progress)
             except _Stopped:
                 return False
             except BaseException as error:
-                gone = isinstance(error, FileNotFoundError) and ignore_missing
-                if not gone or self._source._names.find_file(pair.source.path):
-                    self._stop.set()
+                missing = isinstance(error, FileNotFoundError) and ignore_missing
+                if not missing or self._source.names.find_file(pair.source.path):
+                    self.stop()
                     raise
-            return True
+            finally:
+                self._running.discard(lock)
+        return True
 
-        serial = len(files) == 1 or self._deferred  # A transaction belongs to this thread.
-        running = _Running()
-        job = partial(running.call, copy_one)
-        try:
-            for done in map(job, files) if serial else bulk.map(job, files, _FILES_IN_FLIGHT):
-                self._callback.relative_update(int(done))
-        except BaseException:
-            self._stop.set()
-            running.wait()  # Each aborts its write, so that nothing stays behind.
-            raise
-
-    def _copy_file(self, pair: Pair, callback: Callback) -> None:
-        if self._stop.is_set():
-            raise _Stopped
-        if self._plain and self._planner.is_itself(pair):
+    def _copy_file(self, pair: Pair, progress: Progress) -> None:
+        self._check_stopped()
+        if self._options == OVERWRITE and self._planner.is_itself(pair):
             return
-        request = self._target._write_request(pair.target, self._mode, self._options)
-        if Capability.COPY in self._server_side and self._mode != "append" and not self._deferred:
-            self._copy_inside(pair, request, callback)
+        request = self._target.write_request(pair.target, self._options)
+        if Capability.COPY in self._server_side and request.mode != "append" and not self._deferred:
+            self._copy_on_server(pair, request, progress)
         else:
-            with self._large if pair.source.size > _LARGE_FILE else nullcontext():
-                restarting(partial(self._stream, pair, request, callback))
+            with self._slot_for(pair.source):
+                restarting(partial(self._copy_through_memory, pair, request, progress))
 
-    def _copy_inside(self, pair: Pair, request: WriteRequest, callback: Callback) -> None:
-        store, planned = self._target._store, iter([pair.source])
+    @contextmanager
+    def _slot_for(self, source: FileStat) -> Iterator[None]:
+        """Limits how many large files are copied at once."""
+        if source.size <= _LARGE_FILE:
+            yield
+            return
+        # An interrupt here can lose a slot, but it also ends the transfer that owns the slots.
+        self._large_slots.get()
+        try:
+            yield
+        finally:
+            self._large_slots.put(None)
+
+    def _copy_on_server(self, pair: Pair, request: WriteRequest, progress: Progress) -> None:
+        store, planned = self._target.store, iter([pair.source])
 
         def copy() -> None:
+            # The first attempt copies the version in the plan, and later ones the current one.
             stat = next(planned, None) or store.stat(pair.source.path, pair.revision)
-            callback.set_size(stat.size)
+            progress.set_total(stat.size)
             try:
                 with store.changing(pair.target), denial_as_error(pair.target):
                     store.call(store.backend.copy, stat, request, pair.revision)
             except OSError:
                 store.forget(stat.path, pair.revision)
                 raise
-            callback.absolute_update(stat.size)
+            progress.set_done(stat.size)
 
         restarting(copy)
 
-    def _stream(self, pair: Pair, request: WriteRequest, callback: Callback) -> None:
-        if self._stop.is_set():
-            raise _Stopped
-        with (
-            self._source._open_reader(pair.source.path, pair.revision, _CHUNK) as reader,
-            self._target._start_write(request, not self._deferred) as writer,
-        ):
-            callback.absolute_update(0)
-            stream(reader, writer.write, callback, self._stop)
+    def _copy_through_memory(self, pair: Pair, request: WriteRequest, progress: Progress) -> None:
+        self._check_stopped()
+        stat, chunks = read_for_copy(self._source.store, pair.source.path, pair.revision)
+        with closing(chunks), self._target.open_writer(request, not self._deferred) as writer:
+            try:
+                self._writers.add(writer)
+                self._check_stopped()
+                progress.set_done(0)
+                progress.set_total(stat.size)
+                for data in chunks:
+                    self._check_stopped()
+                    writer.write(data)
+                    progress.advance(len(data))
+            finally:
+                self._writers.discard(writer)
 
     def _make_directories(self, pairs: Sequence[Pair]) -> None:
-        names = self._target._names
-        parents = {pair.target.rpartition("/")[0] for pair in pairs}
+        names = self._target.names
+        parents = {parent(pair.target) for pair in pairs}
         directories = {pair.target for pair in pairs if pair.source.is_dir}
         if names.real_directories:
             for path in sorted((parents | directories) - {""}):
                 with denial_as_error(path):
                     changes.make_directories(names, path, True, as_parent=path not in directories)
         elif self._planner.same_store and Capability.MARKERS in names.store.capabilities:
-            # Only a marker keeps an empty directory alive.
-            occupied = {above for pair in pairs for above in changes.ancestors(pair.target)}
+            # An empty directory exists only if it has a marker.
+            occupied = {above for pair in pairs for above in ancestors(pair.target)}
             for path in directories - occupied:
                 if "/" in path:
                     with suppress(FileExistsError), denial_as_error(path):
@@ -195,14 +287,15 @@ class Transfer:
 
     @property
     def _can_rename(self) -> bool:
-        return self._plain and Capability.RENAME in self._server_side
+        return self._options == OVERWRITE and Capability.RENAME in self._server_side
 
-    def _move_whole(self, stat: FileStat, source: Any, target: Any) -> bool:
+    def _move_whole(self, source: Location, target: Location) -> bool:
         """Move in one step if the store can. Refuses to move a directory into itself."""
-        planner = self._planner
-        if not planner.same_store:
+        planner, found = self._planner, self._source.names.expand(source, fresh=True)
+        if found.globbed or found.revision or not planner.same_store:
             return False
-        if stat.path == self._target._strip_protocol(target):
+        stat = found.entries[0]
+        if stat.path == target.literal:
             return True
         if not (stat.is_dir or self._can_rename):
             return False
@@ -210,45 +303,19 @@ class Transfer:
         if planner.is_itself(pair):
             return True
         planner.check_move(pair)
-        if not self._can_rename or (stat.is_dir and self._target._names.find_info(pair.target)):
+        if not self._can_rename or (stat.is_dir and self._target.names.find_info(pair.target)):
             return False  # Two directories are merged file by file.
         return self._rename(pair)
 
     def _rename(self, pair: Pair) -> bool:
-        store, source = self._target._store, pair.source.path
+        """Returns False if the store cannot rename this pair, as between two volumes."""
+        store, source = self._target.store, pair.source.path
         self._make_directories([Pair(FileStat(source), pair.target)])
-        rename = partial(store.backend.rename, source, pair.target)
         try:
             with denial_as_error(pair.target):
-                changes.change_once(store, rename, FileNotFoundError, source, pair.target)
+                changes.rename(store, source, pair.target)
         except UnsupportedError:
             return False
         if pair.source.is_dir and not store.local:
-            store.forget_all()
+            store.forget_all()  # Every name below the directory has changed.
         return True
-
-
-def _is_real_directory(stat: FileStat) -> bool:
-    return stat.is_dir and not stat.is_link
-
-
-class _Running:
-    """Counts the calls that are under way."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._count = 0
-
-    def call(self, function: Callable[[Pair], bool], pair: Pair) -> bool:
-        with self._changed:
-            self._count += 1
-        try:
-            return function(pair)
-        finally:
-            with self._changed:
-                self._count -= 1
-                self._changed.notify_all()
-
-    def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._count)

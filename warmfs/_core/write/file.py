@@ -8,12 +8,12 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from warmfs._core.store import Store
-from warmfs._core.write.unwinding import unclean_caller
+from warmfs._core.write.unwinding import Caller, unclean_caller
 from warmfs._util.exit import after_exit_handlers
 from warmfs.errors import WriteDeniedError
 from warmfs.plugins import Writer, WriteRequest
@@ -24,13 +24,17 @@ if TYPE_CHECKING:
 _log = logging.getLogger("warmfs.write")
 
 _BUFFER = 256 * 1024
-_FINALISER_PATIENCE_SECONDS = 5.0
+_FINALISER_TIMEOUT_SECONDS = 5.0
 
 _MODES = {"overwrite": "wb", "create": "xb", "append": "ab"}
+
+Compressor = Callable[..., Any]
+"""Called with a file and `mode="w"`. Returns a file that compresses into it."""
 
 
 @contextmanager
 def denial_as_error(path: str) -> Iterator[None]:
+    """Lightning swallows a `PermissionError` while saving, so a denied write raises another."""
     try:
         yield
     except PermissionError as error:
@@ -38,7 +42,7 @@ def denial_as_error(path: str) -> Iterator[None]:
 
 
 class _Upload(io.RawIOBase):
-    """The backend's writer, with small writes gathered. Closing it does nothing."""
+    """The backend's writer, with small writes buffered."""
 
     def __init__(self, store: Store, request: WriteRequest) -> None:
         self.writer: Writer | None = None
@@ -63,7 +67,7 @@ class _Upload(io.RawIOBase):
     def write(self, data: "ReadableBuffer", /) -> int:
         with memoryview(data) as view:
             size = view.nbytes
-            if self.writer is None:  # A compressor's last words, after an abort.
+            if self.writer is None:  # A compressor writes its trailer even after an abort.
                 return size
             if size < _BUFFER or not view.c_contiguous:
                 self._pending += view if view.c_contiguous else view.tobytes()
@@ -81,7 +85,11 @@ class _Upload(io.RawIOBase):
             self._send(memoryview(pending))
 
     def close(self) -> None:
-        pass
+        """Does nothing, because some compressors close the file that they write to."""
+
+    def mark_closed(self) -> None:
+        """Keeps the finaliser of `io.IOBase` from calling `close`, which is Python code."""
+        super().close()
 
     def commit(self) -> None:
         assert self.writer
@@ -119,10 +127,15 @@ class WriteFile(io.BufferedIOBase):
         store: Store,
         request: WriteRequest,
         autocommit: bool = True,
-        compressor: Callable[..., Any] | None = None,
+        compressor: Compressor | None = None,
         offset: Callable[[], int] = lambda: 0,
+        opened_under: Callable[[], Caller | None] = unclean_caller,
     ) -> None:
-        """`offset` gives the position of the first byte, which `tell` asks for only if called."""
+        """`offset` gives the position of the first byte. It is called only if `tell` is.
+
+        `opened_under` gives the finaliser or failing `with` statement that is opening the file, if
+        any. A `close` from that same one counts as clean.
+        """
         self.path = self.name = request.path
         self.mode = _MODES[request.mode]
         self.autocommit = autocommit
@@ -131,12 +144,14 @@ class WriteFile(io.BufferedIOBase):
         self._failure: BaseException | None = None
         self._collected = False
         self._discarded = False
-        self._lock = threading.RLock()  # Threads may share a handle, and not a backend's writer.
-        self._opened_under = unclean_caller()
+        self._lock = threading.RLock()  # Threads may share a handle, but not a `Writer`.
+        self._opened_under = opened_under()
         self._upload = _Upload(store, request)
+        self._out: Any = self._upload
         _unfinished.add(self)
-        with self._aborting():
-            self._out = compressor(self._upload, mode="w") if compressor else self._upload
+        if compressor:
+            with self._aborting():
+                self._out = compressor(self._upload, mode="w")
 
     def writable(self) -> bool:
         return True
@@ -195,15 +210,15 @@ class WriteFile(io.BufferedIOBase):
         with self._lock, self._aborting():
             if self._upload.writer:
                 self._upload.commit()
+        self._retire()
 
     def discard(self) -> None:
         """Close the file and publish nothing. Does nothing after a commit."""
         self._discarded |= self._upload.writer is not None or not self.closed
         with nullcontext() if self._upload.inherited else self._lock:
             self._upload.abort()
-            with suppress(Exception):  # Left open, a compressor complains when it is collected.
-                self._out.close()
         super().close()
+        self._retire()
 
     def _check_complete(self) -> None:
         """Raise unless the file was closed with all its data in order."""
@@ -240,10 +255,29 @@ class WriteFile(io.BufferedIOBase):
                 self._upload.drain()
                 if self.autocommit:
                     self._upload.commit()
+        except BaseException as error:
+            self._fail(error)
+            raise
         finally:
             super().close()
+            self._retire()
+
+    def _retire(self) -> None:
+        """Once the write has ended either way, leave no Python code for the garbage collector.
+
+        A `KeyboardInterrupt` that lands in a finaliser is lost, and at exit a finaliser may find
+        this module's globals gone.
+        """
+        if self._upload.writer is None:
+            out, self._out = self._out, self._upload
+            with suppress(Exception):  # Left open, a compressor complains when it is collected.
+                out.close()
+            self._upload.mark_closed()
+            _unfinished.discard(self)
+            self.__class__ = _FinishedWriteFile
 
     def _drop(self) -> None:
+        """Abort a write that its owner has abandoned, and warn."""
         if self._upload.writer is None or self._upload.inherited:
             self.discard()
             return
@@ -263,9 +297,10 @@ class WriteFile(io.BufferedIOBase):
             if sys.is_finalizing():
                 raise RuntimeError
             _thread.start_new_thread(abort, ())
-            done.acquire(timeout=_FINALISER_PATIENCE_SECONDS)
+            done.acquire(timeout=_FINALISER_TIMEOUT_SECONDS)
         except RuntimeError:
             abort()
+        self._retire()
         # Not a ResourceWarning, which Python hides by default: data has been thrown away.
         ending = "closed" if self.autocommit else "committed"
         warnings.warn(f"{self.path!r} was never {ending}, so nothing was written", stacklevel=1)
@@ -279,7 +314,7 @@ class WriteFile(io.BufferedIOBase):
             raise OSError(f"{self.path!r} was opened for writing by the parent process")
 
     def _fail(self, error: BaseException) -> None:
-        self._failure = error
+        self._failure = self._failure or error
         self._upload.abort()
 
     @contextmanager
@@ -289,6 +324,24 @@ class WriteFile(io.BufferedIOBase):
         except BaseException as error:
             self._fail(error)
             raise
+
+
+class _FinishedWriteFile(WriteFile):
+    """What a `WriteFile` turns into once there is nothing left to abort."""
+
+    __del__ = io.BufferedIOBase.__del__
+
+
+def commit_together(files: Iterable[WriteFile]) -> None:
+    """Publish a transaction's files one by one, but none unless all of them are complete.
+
+    A file that is already discarded is passed over: its owner saw it fail, and chose to go on.
+    """
+    wanted = [file for file in files if not file._discarded]
+    for file in wanted:
+        file._check_complete()
+    for file in wanted:
+        file.commit()
 
 
 def _drop_unfinished() -> None:

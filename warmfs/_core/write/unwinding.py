@@ -1,7 +1,7 @@
 """Tells a deliberate `close()` from one that an exception or the garbage collector caused.
 
-Wrappers such as `TextIOWrapper` and fsspec's `OpenFile` answer both with a plain `close()`, so the
-stack is the only witness.
+Wrappers such as `TextIOWrapper` and fsspec's `OpenFile` answer both with a plain `close()`, so only
+the call stack shows the difference.
 """
 
 import dis
@@ -30,17 +30,14 @@ def unclean_caller() -> Caller | None:
     return None
 
 
-def fsspec_is_unwinding() -> bool:
-    """Whether only fsspec and `ExitStack` stand between the caller and a failing `with` block.
-
-    That is how `simplecache::` uploads the half that it has, as if it were a whole file.
-    """
+def unwinding_through(package: str) -> bool:
+    """Whether only `package` and `ExitStack` stand between the caller and a failing `with`."""
     frame = sys._getframe(1).f_back if sys.exception() else None
     packages = set()
     while frame and not _is_unwinding(frame):
         packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
         frame = frame.f_back
-    return frame is not None and packages - {"contextlib"} == {"fsspec"}
+    return frame is not None and packages - {"contextlib"} == {package}
 
 
 def _is_unwinding(frame: FrameType) -> bool:

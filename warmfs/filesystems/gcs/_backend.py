@@ -58,6 +58,7 @@ class GCSBackend(Backend):
         | Capability.METADATA
     )
     writer_class = PartWriter
+    _has_buckets = True
     _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:

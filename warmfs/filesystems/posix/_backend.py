@@ -46,6 +46,7 @@ class PosixBackend(Backend):
         | Capability.LOCAL
     )
     writer_class = PosixWriter
+    _has_os_paths = True
     root = "/"
 
     def __init__(self, auto_mkdir: bool = False, **unknown: Any) -> None:

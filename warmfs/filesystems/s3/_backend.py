@@ -58,6 +58,8 @@ class S3Backend(Backend):
         | Capability.METADATA
     )
     writer_class = PartWriter
+    _has_buckets = True
+    _files_hide_directories = True
     _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from warmfs.front._schemes import resolve
+from warmfs.front._entry import resolve
 from warmfs.testing._conformance._kinds import KindTests
 from warmfs.testing._conformance._names import NameTests
 from warmfs.testing._conformance._reads import ReadTests

@@ -1,20 +1,20 @@
-"""What every part of the fsspec filesystem stands on: its options, its paths and its store."""
+"""What all of fsspec's methods build on: the storage options, paths, and the engine's objects."""
 
 import threading
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
+from warmfs._core.storage import Storage
 from warmfs._core.store import Store
-from warmfs._core.tree.namespace import Namespace
-from warmfs._core.tree.paths import has_wildcard
+from warmfs._core.tree.paths import Location
 from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs._util.fork import reset_after_fork
-from warmfs.errors import UnsupportedError, not_found
-from warmfs.front._transaction import Started, Transaction
-from warmfs.plugins import Backend, Capability, FileStat, Retry
+from warmfs.front._fsspec.keywords import CONDITIONS, REVISION_OPTIONS
+from warmfs.front._fsspec.transaction import Started, Transaction
+from warmfs.plugins import Backend, Capability, Retry
 from warmfs.plugins._registry import registry
 
 # gcsfs and s3fs take these to tune buffers and event loops that warmfs does not have.
@@ -27,21 +27,8 @@ _IGNORED_OPTIONS = frozenset(
 
 _SECRET_WORDS = ("token", "secret", "key", "password", "credential")
 
-# Options that decide whose bytes these are. They belong to the filesystem, which is cached by them.
-_IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
-_CONDITIONS = ("if_version", "if_generation_match")
-REVISION_OPTIONS = ("generation", "version_id")
-
-
-class Expansion(NamedTuple):
-    entries: list[FileStat]
-    """Sorted. Unless `globbed`, the first is what the path itself names."""
-    globbed: bool
-    revision: str | None = None
-
 
 class _PerThread(threading.local):
-    intrans = False
     transaction: Any = None
 
 
@@ -72,10 +59,6 @@ class BaseFileSystem(AbstractFileSystem):
         `math.inf` declares its files immutable. `timeout` is how many seconds an operation may go
         on failing or stay silent.
         """
-        self._after_fork()
-        reset_after_fork(self)
-        super().__init__()
-        self.asynchronous = asynchronous
         self.version_aware = bool(parse("version_aware", parse_switch, version_aware))
         if isinstance(cache_timeout, int | float) and cache_timeout < 0:
             cache_timeout = 0  # As gcsfs spells "do not cache".
@@ -85,7 +68,7 @@ class BaseFileSystem(AbstractFileSystem):
         deadline = _optional_seconds("timeout", timeout)
         if deadline == 0:
             raise ValueError("timeout=0: expected a time above zero")
-        for name in (*_CONDITIONS, *REVISION_OPTIONS):
+        for name in (*CONDITIONS, *REVISION_OPTIONS):
             if options.get(name) is not None:
                 raise ValueError(f"{name} is not a storage option: give it to fs.open")
         options = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
@@ -100,9 +83,12 @@ class BaseFileSystem(AbstractFileSystem):
             listing_max_age=listing_age,
             deadline=deadline or Retry().deadline,
         )
-        self._names = Namespace(self._store)
-        if self.version_aware:
-            self._store.require(Capability.REVISIONS, "version_aware")
+        self._storage = Storage(self._scheme, self._store, self._normalizer(), self.version_aware)
+        self._names = self._storage.names
+        self._after_fork()
+        reset_after_fork(self)
+        super().__init__()
+        self.asynchronous = asynchronous
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
         """The backend, its capabilities, and the name that all its schemes share."""
@@ -111,10 +97,15 @@ class BaseFileSystem(AbstractFileSystem):
         name = next(scheme for scheme in schemes if schemes[scheme] is registration.backend)
         return name, registration.backend(**options), registration.capabilities
 
-    # One instance serves all threads, and a transaction must not capture the others' writes.
+    def _normalizer(self) -> Callable[[str], str]:
+        """What the engine parses paths with. It must not keep this filesystem alive."""
+        return self._strip_protocol
+
+    # fsspec keeps a transaction in `_intrans` and `_transaction`. Here they are per thread, so
+    # that a transaction does not capture the writes of other threads, or of a forked child.
 
     def _after_fork(self) -> None:
-        self._thread = _PerThread()  # Nor a child's, which would never be committed.
+        self._thread = _PerThread()
 
     def start_transaction(self) -> Started:
         return Started(self.transaction)
@@ -124,11 +115,11 @@ class BaseFileSystem(AbstractFileSystem):
 
     @property
     def _intrans(self) -> bool:
-        return self._thread.intrans
+        return self._storage.is_deferring
 
     @_intrans.setter
     def _intrans(self, value: bool) -> None:
-        self._thread.intrans = value
+        self._storage.defer_writes(self.transaction.files if value else None)
 
     @property
     def _transaction(self) -> Any:
@@ -164,76 +155,15 @@ class BaseFileSystem(AbstractFileSystem):
         twin.storage_args, twin.storage_options = (), _without_secrets(self.storage_options)
         return twin.to_dict()
 
-    def _locate(self, path: Any, options: Mapping[str, Any] = {}) -> tuple[str, str | None]:
-        """The backend's path, and the revision that the path or the options ask for."""
-        path, revision = self._strip_protocol(path), None
-        if self.version_aware:
-            path, revision = self._store.backend.split_revision(path)
-        given = options.get("generation") or options.get("version_id")
-        if given is None:
-            return path, revision
-        self._store.require(Capability.REVISIONS, "reading a kept version")
-        if revision not in (None, str(given)):
-            raise ValueError(f"two revisions of {path!r} were given: {revision} and {given}")
-        return path, str(given)
+    def _location(self, path: Any, keywords: Mapping[str, Any] = {}) -> Location:
+        """Parse a path, together with any keyword that asks for a revision."""
+        revision = keywords.get("generation") or keywords.get("version_id")
+        text = path if type(path) is str else stringify_path(path)
+        return self._storage.locate(text, None if revision is None else str(revision))
 
-    def _is_pattern(self, path: str) -> bool:
-        """A name that exists is that name, whatever characters it holds."""
-        return has_wildcard(path) and self._names.find_info(path) is None
-
-    def _expand(
-        self,
-        given: Any,
-        recursive: bool,
-        maxdepth: int | None,
-        fresh: bool = False,
-        options: Mapping[str, Any] = {},
-        **walk: Any,
-    ) -> Expansion:
-        """What a path or pattern stands for. Raises `FileNotFoundError` if that is nothing."""
-        check_depth(maxdepth)
-        names = self._names
-        path, revision = self._locate(given, options)
-        slash = has_slash(given)
-        if fresh:
-            self._store.forget(path, revision)
-        if revision is None and self._is_pattern(path):
-            entries = names.glob(path, maxdepth, slash, fresh)
-            if recursive and maxdepth != 1:
-                entries = names.with_contents(entries, maxdepth and maxdepth - 1, fresh, **walk)
-            expansion = Expansion(entries, globbed=True)
-        elif recursive and revision is None:
-            entries = names.find(path, maxdepth, slash=slash, fresh=fresh, **walk)
-            expansion = Expansion(entries, globbed=False)
-        else:
-            expansion = Expansion([names.info(path, revision, slash=slash)], False, revision)
-        if not expansion.entries:
-            if names.real_directories and not expansion.globbed:
-                names.info(path, slash=slash)  # Tells a path beneath a file from a missing one.
-            raise not_found(path)
-        return expansion
-
-
-def has_slash(path: Any) -> bool:
-    return bool(stringify_path(path).endswith("/"))
-
-
-def check_depth(maxdepth: int | None) -> None:
-    if maxdepth is not None and maxdepth < 1:
-        raise ValueError(f"maxdepth must be at least 1, got {maxdepth}")
-
-
-def check_call_options(options: Mapping[str, Any]) -> None:
-    """For calls that write nothing, which ignore unknown keywords. These are not safe to ignore."""
-    for name, value in options.items():
-        if value is None:
-            continue
-        if any(word in name.lower() for word in _IDENTITY_WORDS):
-            raise ValueError(f"{name} is not supported for one call: give it to the filesystem")
-        if name in _CONDITIONS:
-            raise UnsupportedError(f"{name} is supported only by open and by writes")
-        if name == "s3_additional_kwargs":
-            check_call_options(value)
+    def _locate(self, path: Any, keywords: Mapping[str, Any] = {}) -> tuple[str, str | None]:
+        """The path and the revision of `_location`."""
+        return self._location(path, keywords)[:2]
 
 
 def _without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:

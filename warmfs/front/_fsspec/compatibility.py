@@ -1,18 +1,20 @@
-"""What gcsfs and s3fs add to fsspec's methods. Where they disagree, each store follows its own."""
+"""The methods that gcsfs and s3fs add to fsspec's.
 
-import shutil
+Where the two disagree, gs:// follows gcsfs and s3:// follows s3fs.
+"""
+
 from typing import Any
 from urllib.parse import quote
 
-from warmfs._core.write.file import denial_as_error
-from warmfs.front._base import REVISION_OPTIONS
-from warmfs.front._writing import Writing
+from warmfs._core.storage import writable_path
+from warmfs._core.tree.changes import set_metadata
+from warmfs._core.tree.transfer import copy_to_stream
+from warmfs.front._fsspec.base import BaseFileSystem
+from warmfs.front._fsspec.keywords import REVISION_OPTIONS
 from warmfs.plugins import Capability
 
-_CHUNK = 4 * 1024 * 1024
-
-# Their methods that administer a bucket or hand out their client, and the client that has them.
-_ELSEWHERE = dict.fromkeys(
+# Methods that administer a bucket or hand out a client, each with the library to use in its place.
+_NOT_OFFERED = dict.fromkeys(
     (
         "abort_mpu", "call_s3", "chmod", "clear_multipart_uploads", "get_delegated_s3pars",
         "get_s3", "get_tags", "is_bucket_versioned", "list_multipart_uploads",
@@ -20,12 +22,12 @@ _ELSEWHERE = dict.fromkeys(
     ),
     "boto3",
 )  # fmt: skip
-_ELSEWHERE |= dict.fromkeys(("call", "make_bucket_requester_pays"), "google-cloud-storage")
+_NOT_OFFERED |= dict.fromkeys(("call", "make_bucket_requester_pays"), "google-cloud-storage")
 
 
-class PeerMethods(Writing):
+class GcsfsAndS3fsMethods(BaseFileSystem):
     def __getattr__(self, name: str) -> Any:
-        advice = f": use {_ELSEWHERE[name]} for that" if name in _ELSEWHERE else ""
+        advice = f": use {_NOT_OFFERED[name]} for that" if name in _NOT_OFFERED else ""
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{advice}")
 
     @property
@@ -41,8 +43,18 @@ class PeerMethods(Writing):
         sources = list(filelist if paths is None else paths)
         with self.open(path, "wb", **kwargs) as writer:
             for source in sources:
-                with self.open(source, "rb") as reader:
-                    shutil.copyfileobj(reader, writer, _CHUNK)
+                copy_to_stream(self._store, self._location(source), writer.write)
+
+    def split_path(self, path: Any) -> tuple[str, str, str | None]:
+        """The bucket, the key and the revision."""
+        name, revision = self._locate(path)
+        bucket, _, key = name.lstrip("/").partition("/")
+        return bucket, key, revision
+
+    def metadata(self, path: Any, refresh: bool = False, **kwargs: Any) -> dict[str, str]:
+        """The file's user metadata."""
+        self._store.require(Capability.METADATA, "metadata")
+        return dict(self.info(path, refresh, **kwargs).get("metadata") or {})
 
     def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
         """A URL that opens the file for that many seconds, without credentials."""
@@ -51,7 +63,7 @@ class PeerMethods(Writing):
         name, revision = self._locate(path, kwargs)
         options = {key: kwargs[key] for key in kwargs.keys() - REVISION_OPTIONS}
         if revision:
-            options["VersionId" if self._is_s3 else "generation"] = revision
+            options["VersionId" if self._follows_s3fs else "generation"] = revision
         return store.call(store.backend.sign, name, expiration, options)
 
     def url(self, path: Any, expires: int = 3600, **kwargs: Any) -> str:
@@ -66,19 +78,17 @@ class PeerMethods(Writing):
     def getxattr(self, path: Any, attr: str, **kwargs: Any) -> str | None:
         """One value of the user metadata. A missing one is None on S3, and else a `KeyError`."""
         metadata = self.metadata(path, **kwargs)
-        if self._is_s3:
+        if self._follows_s3fs:
             return metadata.get(attr.replace("_", "-"), metadata.get(attr))
         return metadata[attr]
 
     def setxattrs(self, path: Any, /, **changes: Any) -> dict[str, str]:
         """Change user metadata, and return all of it. None removes a key."""
-        store, name = self._store, self._locate_target(path, {})
-        store.require(Capability.METADATA, "metadata")
+        name = writable_path(self._location(path))
         special = ("content_type", "content_encoding", "fixed_key_metadata")
         options = {key: changes.pop(key) for key in special if key in changes}
         options |= changes.pop("copy_kwargs", None) or {}
-        with store.changing(name), denial_as_error(name):
-            store.call(store.backend.set_metadata, name, changes, options)
+        set_metadata(self._store, name, changes, options)
         return self.metadata(path)
 
     def setxattr(self, path: Any, /, copy_kwargs: Any = None, **changes: Any) -> dict[str, str]:
@@ -87,5 +97,5 @@ class PeerMethods(Writing):
         return self.setxattrs(path, copy_kwargs=copy_kwargs, **dashed)
 
     @property
-    def _is_s3(self) -> bool:
+    def _follows_s3fs(self) -> bool:
         return self._store.name == "s3"

@@ -4,6 +4,8 @@ from typing import Any
 
 import fsspec.transaction
 
+from warmfs._core.write.file import commit_together
+
 
 class Transaction(fsspec.transaction.Transaction):
     """Belongs to one thread. A nested block joins the outer one, unless an exception leaves it.
@@ -30,20 +32,17 @@ class Transaction(fsspec.transaction.Transaction):
             self.files.pop().discard()
 
     def start(self) -> None:
-        self.fs._intrans, self.fs._transaction = True, self
+        self.fs._transaction = self
+        self.fs._intrans = True
 
     def complete(self, commit: bool = True) -> None:
-        # One that is already discarded failed in plain sight, and its owner chose to go on.
-        files = [file for file in self.files if not file._discarded]
+        files = list(self.files)
         self.files.clear()
         self._marks.clear()
         self.fs._intrans, self.fs._transaction = False, None
         try:
             if commit:
-                for file in files:
-                    file._check_complete()
-                for file in files:
-                    file.commit()
+                commit_together(files)
         finally:
             for file in files:
                 file.discard()

@@ -18,8 +18,8 @@ from fsspec import AbstractFileSystem
 
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool
-from warmfs.errors import TransientError, UnsupportedError, changed, os_error
-from warmfs.front._wrap_info import same_version, to_stat, translate
+from warmfs.errors import TransientError, changed, os_error
+from warmfs.front._wrap.info import same_version, to_stat, translate
 from warmfs.plugins import (
     Backend,
     Capability,
@@ -70,6 +70,11 @@ class FsspecBackend(Backend):
         self.offered = Capability.DIRECTORIES
         if partial_writes or self.kinds & (_ATOMIC_RENAME | _ATOMIC_UPLOAD):
             self.offered |= Capability.WRITE
+        else:
+            self._read_only_reason = (
+                f"a failed write to {type(fs).__name__} could leave part of a file; "
+                "wrap it with partial_writes=True to accept that"
+            )
         if self.kinds & _LOCAL:
             self.offered |= Capability.LOCAL
         self._own: AbstractFileSystem | None = fs
@@ -91,13 +96,6 @@ class FsspecBackend(Backend):
         """As `normalize`, which has no instance to ask."""
         name: str = self._fs._strip_protocol(path)
         return name if self._http and "?" in name else name.rstrip("/") or self.root
-
-    def check_writable(self) -> None:
-        if Capability.WRITE not in self.offered:
-            raise UnsupportedError(
-                f"a failed write to {type(self._fs).__name__} could leave part of a file; "
-                "wrap it with partial_writes=True to accept that"
-            )
 
     @contextmanager
     def using(self, path: str) -> Iterator[AbstractFileSystem]:

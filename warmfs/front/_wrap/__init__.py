@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -10,9 +10,8 @@ from fsspec.utils import stringify_path, tokenize
 
 from warmfs._settings import parse, parse_switch
 from warmfs.front._schemes import WarmFileSystem
-from warmfs.front._wrap_backend import FsspecBackend, protocols
-from warmfs.front._writing import Mode
-from warmfs.plugins import Backend, Capability, WriteRequest
+from warmfs.front._wrap.backend import FsspecBackend, protocols
+from warmfs.plugins import Backend, Capability
 
 # By the `id` of a filesystem. Its options cannot name its store or its credentials, since either
 # may come from the environment or the working directory.
@@ -67,9 +66,8 @@ class WrappedFileSystem(WarmFileSystem):
             raise ValueError("which options of a wrapped filesystem are secret is not known")
         return super().to_dict()
 
-    def _write_request(self, name: str, kind: Mode, kwargs: Mapping[str, Any]) -> WriteRequest:
-        self._backend.check_writable()
-        return super()._write_request(name, kind, kwargs)
+    def _normalizer(self) -> Callable[[str], str]:
+        return self._backend.spell
 
 
 def wrap(fs: AbstractFileSystem, *, cache_key: str | None = None, **options: Any) -> WarmFileSystem:

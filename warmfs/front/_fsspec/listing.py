@@ -6,11 +6,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from warmfs._core.read.version import Version
-from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.namespace import bulk, check_depth
 from warmfs._core.tree.paths import below, has_wildcard
 from warmfs.errors import UnsupportedError
-from warmfs.front._base import BaseFileSystem, check_call_options, check_depth, has_slash
-from warmfs.plugins import Capability, FileStat
+from warmfs.front._fsspec.base import BaseFileSystem
+from warmfs.front._fsspec.keywords import check_call_options
+from warmfs.plugins import FileStat
 
 Info = dict[str, Any]
 
@@ -23,11 +24,11 @@ def describe(stat: FileStat) -> Info:
     if stat.version and "ETag" not in stat.details:
         info["etag"] = stat.version  # Hugging Face keys its downloads on this alone.
     for name, value in stat.details.items():
-        info[name] = dict(value) if isinstance(value, dict) else value  # The cache's stays as is.
+        info[name] = dict(value) if isinstance(value, dict) else value  # Do not share the cache's.
     return info
 
 
-def _answer(found: Sequence[FileStat], detail: bool) -> Any:
+def _names_or_infos(found: Sequence[FileStat], detail: bool) -> Any:
     # Where a file and a directory share a name, the file stands for it.
     named = {stat.path: stat for stat in reversed(found)}
     return {path: describe(named[path]) for path in sorted(named)} if detail else sorted(named)
@@ -47,7 +48,7 @@ def _check_listing_options(options: Info) -> None:
         )
 
 
-class Browsing(BaseFileSystem):
+class Listing(BaseFileSystem):
     """Unlike fsspec's own, none of these turns an error into "not there"."""
 
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
@@ -61,7 +62,8 @@ class Browsing(BaseFileSystem):
         return stat is not None and stat.is_dir
 
     def isfile(self, path: Any) -> bool:
-        return not has_slash(path) and self._names.find_file(*self._locate(path)) is not None
+        name, revision, slash, _ = self._location(path)
+        return not slash and self._names.find_file(name, revision) is not None
 
     def size(self, path: Any) -> int:
         return self._stat(path).size
@@ -109,11 +111,11 @@ class Browsing(BaseFileSystem):
     ) -> list[Any]:
         _check_listing_options(kwargs)
         self._refresh(path, refresh)
-        name, revision = self._locate(path)
+        name, revision, slash, literal = self._location(path)
         if revision:
-            return [self.info(path) if detail else self._strip_protocol(path)]
-        found = self._names.ls(name, prefix, slash=has_slash(path))
-        return [describe(stat) for stat in found] if detail else _answer(found, detail)
+            return [self.info(path) if detail else literal]
+        found = self._names.ls(name, prefix, slash=slash)
+        return [describe(stat) for stat in found] if detail else _names_or_infos(found, detail)
 
     def find(
         self,
@@ -127,9 +129,10 @@ class Browsing(BaseFileSystem):
     ) -> Any:
         check_depth(maxdepth)
         _check_listing_options(kwargs)
-        top = self._strip_protocol(path)
-        found = self._names.find(top, maxdepth, prefix, has_slash(path), refresh)
-        return _answer([s for s in found if not s.is_dir or (withdirs and _has_name(s))], detail)
+        top = self._location(path)
+        found = self._names.find(top.literal, maxdepth, prefix, top.slash, refresh)
+        wanted = [stat for stat in found if not stat.is_dir or (withdirs and _has_name(stat))]
+        return _names_or_infos(wanted, detail)
 
     def glob(
         self,
@@ -142,14 +145,13 @@ class Browsing(BaseFileSystem):
     ) -> Any:
         check_depth(maxdepth)
         _check_listing_options(kwargs)
-        pattern, revision = self._locate(path)
+        pattern, revision, slash, literal = self._location(path)
         if revision is None and has_wildcard(pattern):
-            found = self._names.glob(pattern, maxdepth, has_slash(path), refresh)
-            return _answer([stat for stat in found if withdirs or not stat.is_dir], detail)
+            found = self._names.glob(pattern, maxdepth, slash, refresh)
+            return _names_or_infos([stat for stat in found if withdirs or not stat.is_dir], detail)
         if not self.exists(path, refresh):
             return {} if detail else []
-        name = self._strip_protocol(path)
-        return {name: self.info(path)} if detail else [name]
+        return {literal: self.info(path)} if detail else [literal]
 
     def walk(
         self,
@@ -207,11 +209,11 @@ class Browsing(BaseFileSystem):
         paths = list(path) if isinstance(path, list | tuple | set) else [path]
 
         def expand(given: Any) -> list[str]:
-            name, revision = self._locate(given)
-            if revision or not (recursive or has_wildcard(name)):
-                return [self._strip_protocol(given)]
+            location = self._location(given)
+            if location.revision or not (recursive or has_wildcard(location.path)):
+                return [location.literal]
             try:
-                return [stat.path for stat in self._expand(given, recursive, maxdepth).entries]
+                return [s.path for s in self._names.expand(location, recursive, maxdepth).entries]
             except FileNotFoundError:
                 return []
 
@@ -223,22 +225,11 @@ class Browsing(BaseFileSystem):
 
     def invalidate_cache(self, path: Any = None) -> None:
         """Ask the store again about `path` and all below it. Unchanged files keep their blocks."""
-        name = self._strip_protocol(path) if path else None
-        if name is not None and not has_slash(path) and self._store.is_known_file(name):
-            self._store.forget(name)
+        location = self._location(path) if path else None
+        if location and not location.slash and self._store.is_known_file(location.literal):
+            self._store.forget(location.literal)
         else:
             self._store.forget_all()
-
-    def split_path(self, path: Any) -> tuple[str, str, str | None]:
-        """The bucket, the key and the revision."""
-        name, revision = self._locate(path)
-        bucket, _, key = name.lstrip("/").partition("/")
-        return bucket, key, revision
-
-    def metadata(self, path: Any, refresh: bool = False, **kwargs: Any) -> dict[str, str]:
-        """The file's user metadata."""
-        self._store.require(Capability.METADATA, "metadata")
-        return dict(self.info(path, refresh, **kwargs).get("metadata") or {})
 
     def _describe_version(self, version: Version) -> Info:
         stat = version.stat
@@ -257,8 +248,8 @@ class Browsing(BaseFileSystem):
     ) -> FileStat:
         check_call_options(options or {})
         self._refresh(path, refresh, options)
-        name, revision = self._locate(path, options or {})
-        return self._names.info(name, revision, complete, has_slash(path))
+        name, revision, slash, _ = self._location(path, options or {})
+        return self._names.info(name, revision, complete, slash)
 
     def _find_stat(self, path: Any, options: Info, refresh: bool) -> FileStat | None:
         try:

@@ -1,0 +1,23 @@
+"""How a copy or a delete reports its progress."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+
+class Progress:
+    """Counts files, or the bytes of one file. This base class ignores what it is told."""
+
+    def set_total(self, total: int) -> None:
+        """Called before the work starts, and again if a file has to start over."""
+
+    def set_done(self, done: int) -> None:
+        """The count so far. It goes back to zero if a file has to start over."""
+
+    def advance(self, count: int) -> None:
+        """Add to the count."""
+
+    def for_file(self, source: str, target: str) -> AbstractContextManager["Progress"]:
+        """What counts the bytes of one of several files. Several threads call this at once."""
+        return nullcontext(SILENT)
+
+
+SILENT = Progress()

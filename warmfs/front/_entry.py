@@ -1,0 +1,45 @@
+"""The one way from a URL or a filesystem to the engine, for warmfs's own packages.
+
+    fs, path = resolve(url, storage_options)
+    storage = storage_of(fs)
+    storage.names.expand(storage.locate(url), recursive=True)
+
+Storage options are parsed, and instances cached, by the fsspec filesystems, which is why the way
+leads through one. Hold on to the filesystem where something has to be pickled: a `Storage` cannot
+be. `checkpoint`, `gfile` and `cli` import no other private module of this package.
+"""
+
+from warmfs._core.read.version import Version
+from warmfs._core.storage import Storage
+from warmfs.front._reader import ReadFile
+from warmfs.front._schemes import WarmFileSystem, class_for, filesystem, resolve
+
+__all__ = [
+    "ReadFile",
+    "WarmFileSystem",
+    "canonical_scheme",
+    "filesystem",
+    "open_reader",
+    "resolve",
+    "storage_of",
+    "version_of",
+]
+
+
+def storage_of(fs: WarmFileSystem) -> Storage:
+    return fs._storage
+
+
+def canonical_scheme(scheme: str) -> str:
+    """The one name for all of a store's schemes, such as "gs" for "gcs" and "warmgs"."""
+    return class_for(scheme)._scheme
+
+
+def open_reader(fs: WarmFileSystem, path: str, revision: str | None = None) -> ReadFile:
+    """A handle that can be pickled. `path` is normalised, and is taken literally."""
+    return fs._open_reader(path, revision)
+
+
+def version_of(file: ReadFile) -> Version:
+    """The version that a handle reads."""
+    return file._version

@@ -1,0 +1,49 @@
+"""The keywords that fsspec, gcsfs and s3fs accept in a call, in the engine's terms."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from warmfs._core.storage import Mode, WriteOptions
+from warmfs.errors import UnsupportedError
+
+CONDITIONS = ("if_version", "if_generation_match")
+REVISION_OPTIONS = ("generation", "version_id")
+
+# These size buffers that warmfs manages itself, or steer fsspec's own copy loop.
+_IGNORED = ("cache_type", "cache_options", "block_size", "size", "batch_size", "chunksize")
+# These decide who is asking. They belong to the filesystem, because the cache is keyed by them.
+_IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
+
+
+def check_call_options(options: Mapping[str, Any]) -> None:
+    """Calls that write nothing ignore unknown keywords. Refuse those that are unsafe to ignore."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        if any(word in name.lower() for word in _IDENTITY_WORDS):
+            raise ValueError(f"{name} is not supported for one call: give it to the filesystem")
+        if name in CONDITIONS:
+            raise UnsupportedError(f"{name} is supported only by open and by writes")
+        if name == "s3_additional_kwargs":
+            check_call_options(value)
+
+
+def pop_read_condition(options: dict[str, Any]) -> str | None:
+    """Take out the version that a read insists on, and check the keywords that remain."""
+    version, generation = (options.pop(name, None) for name in CONDITIONS)
+    check_call_options(options)
+    expected = version or generation
+    return None if expected is None else str(expected)
+
+
+def write_options(mode: Any, keywords: Mapping[str, Any]) -> WriteOptions:
+    """`mode` is "overwrite", "create" or "append". Unknown keywords are left to the backend."""
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}")
+    rest = {k: v for k, v in keywords.items() if k not in _IGNORED and k not in REVISION_OPTIONS}
+    version, generation = (rest.pop(name, None) for name in CONDITIONS)
+    if generation is not None and int(generation) == 0:  # GCS's way to say "only if it is new".
+        mode = "create"
+    elif generation is not None:
+        version = generation
+    return WriteOptions(mode, None if version is None else str(version), rest)
