@@ -173,4 +173,4 @@ def _put_checkpoint(server: "GCSServer", rows: int) -> None:
     content = Content([start, seeded_bytes(1, each * _TENSORS)])
     content.hashes()  # Now, not while the load is timed.
     # The server's public `put` would copy the content.
-    server._put(_BUCKET, _MODEL, content, {})
+    server._put(_BUCKET, _MODEL, content, {})  # noqa: SLF001

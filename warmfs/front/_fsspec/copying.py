@@ -157,10 +157,8 @@ class Copying(BaseFileSystem):
             _log.warning("%r was closed by an exception, so nothing was written", rpath)
             return
         local = self._local_filesystem()
-        transfer = _transfer(local, self, kwargs, callback)
-        transfer.copy(
-            _locations(local, lpath, kwargs), _locations(self, rpath), recursive, maxdepth
-        )
+        sources, targets = _locations(local, lpath, kwargs), _locations(self, rpath)
+        _transfer(local, self, kwargs, callback).copy(sources, targets, recursive, maxdepth)
 
     # `WarmFileSystem` supplies these two, since only its module knows the schemes.
 

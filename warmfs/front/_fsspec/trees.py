@@ -29,7 +29,7 @@ class Trees(BaseFileSystem):
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
         """On an object store this does nothing, and costs nothing."""
-        # Where there is nothing to create, the path is not even checked.
+        # An object store has nothing to create, so its path is not even checked.
         name = self._strip_protocol(path) if self._names.real_directories else ""
         changes.make_directories(self._names, name, exist_ok)
 
