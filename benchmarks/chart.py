@@ -31,7 +31,11 @@ def draw(results: Sequence[Result], path: str) -> None:
         figure.suptitle(f"Seconds from a cold start; less is better. Simulated {setting}.", size=9)
         for index, result in enumerate(shown, 1):
             axes = figure.add_subplot(lines, _COLUMNS, index)
-            times = {k: o.medians[""].seconds for k, o in result.outcomes.items() if o.medians}
+            times = {
+                label: outcome.medians[""].seconds
+                for label, outcome in result.outcomes.items()
+                if outcome.medians and label != "released"
+            }
             colours = [_OURS if label == "warmfs" else _THEIRS for label in times]
             bars = axes.barh(list(times), list(times.values()), color=colours, height=0.7)
             axes.bar_label(bars, fmt="%.2f", padding=3)

@@ -1,24 +1,25 @@
 """A client's process. It takes a job from the runner, and starts each phase on its word."""
 
 import gc
-import mmap
 import os
 import pickle
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any
 
+from benchmarks import memory
 from benchmarks.clients import connect
+from benchmarks.job import Job, Missing
 from benchmarks.meter import Meter, Usage
-from benchmarks.model import Job
-from warmfs.testing._server._wire import allocate
 
 
 class Clock:
-    def __init__(self, runner: IO[bytes], touch: int) -> None:
+    def __init__(self, runner: IO[bytes], job: Job) -> None:
         self._runner = runner
-        self._touch = touch
+        self._touch, self._busy = job.touch, job.busy
         self._others: list[Usage] = []
 
     def tell(self, *message: Any) -> None:
@@ -29,15 +30,17 @@ class Clock:
     def __call__(self, phase: str = "") -> Iterator[None]:
         """Time a phase. Processes that run a job together start it together."""
         if self._touch:
-            _touch_memory(self._touch)
+            memory.touch(self._touch)
             self._touch = 0
             gc.collect()
         self.tell("ready", phase)
         if not sys.stdin.buffer.readline():
             sys.exit("the runner has gone")
-        meter = Meter()
-        yield
-        self.tell("done", [meter.read(), *self._others])
+        with _busy_thread() if self._busy else nullcontext(lambda: 0.0) as busy_cpu:
+            meter = Meter(busy_cpu)
+            yield
+            usage = meter.read()
+        self.tell("done", [usage, *self._others])
         self._others = []
 
     def add(self, usage: Usage) -> None:
@@ -45,16 +48,24 @@ class Clock:
         self._others.append(usage)
 
 
-def _touch_memory(size: int) -> None:
-    """A virtual machine's first touch of a page is very slow, and would fall on whoever ran first.
+@contextmanager
+def _busy_thread() -> Iterator[Callable[[], float]]:
+    """Run Python code without a pause, as a training loop may. Yields that thread's CPU clock."""
+    running = True
 
-    The kernel hands these pages out again once they are free. Small pages come from other free
-    lists than huge ones, so both kinds are touched.
-    """
-    regions = [allocate(size), memoryview(mmap.mmap(-1, size // 8 + 1, flags=mmap.MAP_PRIVATE))]
-    for region in regions:
-        pages = region[:: mmap.PAGESIZE]
-        pages[:] = bytes(len(pages))
+    def spin() -> None:
+        while running:
+            pass
+
+    thread = threading.Thread(target=spin, name="busy", daemon=True)
+    thread.start()
+    assert thread.ident
+    clock = time.pthread_getcpuclockid(thread.ident)
+    try:
+        yield lambda: time.clock_gettime(clock)
+    finally:
+        running = False
+        thread.join()
 
 
 def main() -> None:
@@ -65,8 +76,13 @@ def main() -> None:
     os.dup2(2, 1)  # Whatever a library prints must stay out of the messages.
     job: Job = pickle.load(sys.stdin.buffer)
     os.environ.update(job.environment)
-    clock = Clock(runner, job.touch)
-    clock.tell("claims", job.workload(connect(job), job, clock))
+    if job.cores:  # Before any client is imported, since they size their thread pools by it.
+        os.sched_setaffinity(0, job.cores)
+    clock = Clock(runner, job)
+    try:
+        clock.tell("claims", job.workload(connect(job), job, clock))
+    except Missing as missing:
+        clock.tell("missing", str(missing))
 
 
 if __name__ == "__main__":

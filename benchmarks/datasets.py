@@ -1,17 +1,20 @@
 """The objects that rows read. Each builder is `function(shelf, scale)` and returns their `Data`."""
 
 import io
+import json
 import pickle
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchmarks import tensorflow_side
-from benchmarks.model import BUCKET, Data
-from benchmarks.source import KIB, MIB, cut
-from warmfs.testing._server import ServerProcess
+from benchmarks.job import WARM_UP, Data
+from benchmarks.source import GIB, KIB, MIB, cut
+
+if TYPE_CHECKING:
+    from benchmarks.stores import Store
 
 RECORD = 64 * KIB
 
@@ -29,11 +32,11 @@ _TENSOR_ROW = 256  # Bytes: 64 float32 values.
 
 @dataclass
 class Shelf:
-    server: ServerProcess
+    store: "Store"
     tensorflow: str | None
 
     def put(self, name: str, data: Any) -> None:
-        self.server.put(BUCKET, name, bytes(data))
+        self.store.put(name, data)
 
 
 def scaled(amount: float, scale: float, unit: int = 1) -> int:
@@ -57,8 +60,14 @@ def _files(shelf: Shelf, pattern: str, count: int, size: int) -> Data:
 
 
 def _object(shelf: Shelf, data: Data) -> Data:
-    shelf.server.put_seeded(BUCKET, data.name, data.size)
+    shelf.store.put_stream(data.name, data.size)
     return data
+
+
+def warm_up(shelf: Shelf) -> None:
+    """One tensor, so that a checkpoint's reader can warm up on it as well as a file's."""
+    header = json.dumps({"x": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).ljust(64)
+    shelf.put(WARM_UP, len(header).to_bytes(8, "little") + header.encode() + bytes(4))
 
 
 def nothing(shelf: Shelf, scale: float) -> Data:
@@ -71,6 +80,41 @@ def large(shelf: Shelf, scale: float) -> Data:
 
 def medium(shelf: Shelf, scale: float) -> Data:
     return large(shelf, scale / 4)
+
+
+def gibibyte(shelf: Shelf, scale: float) -> Data:
+    return large(shelf, scale * 2)
+
+
+def two_gibibytes(shelf: Shelf, scale: float) -> Data:
+    return large(shelf, scale * 4)
+
+
+def gibibyte_to_write(shelf: Shelf, scale: float) -> Data:
+    return nothing(shelf, scale * 2)
+
+
+def file_to_upload(shelf: Shelf, scale: float) -> Data:
+    return _packed({"large": scaled(GIB, scale, MIB)})
+
+
+def file_to_download(shelf: Shelf, scale: float) -> Data:
+    return _files(shelf, "large", 1, scaled(GIB, scale, MIB))
+
+
+def tree_to_upload(shelf: Shelf, scale: float) -> Data:
+    return _packed({f"tree/{n // 100:02}/{n:04}": 10_000 for n in range(scaled(5000, scale))})
+
+
+def tree_to_download(shelf: Shelf, scale: float) -> Data:
+    data = tree_to_upload(shelf, scale)
+    for name, span in data.spans.items():
+        shelf.put(name, cut(*span))
+    return data
+
+
+def many_small_files(shelf: Shelf, scale: float) -> Data:
+    return small_files(shelf, scale * 4)
 
 
 def small_files(shelf: Shelf, scale: float) -> Data:
@@ -120,6 +164,10 @@ def safetensors_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
     shelf.put(data.name, stored)
     data.overhead = len(stored) - data.size
     return data
+
+
+def gibibyte_model(shelf: Shelf, scale: float) -> Data:
+    return safetensors_model(shelf, scale * 2)
 
 
 def tensorflow_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:

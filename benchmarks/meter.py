@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,16 +20,19 @@ class Usage(NamedTuple):
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, excluded_cpu: Callable[[], float] = lambda: 0.0) -> None:
+        """`excluded_cpu` reads the CPU clock of a thread that is no part of the client."""
+        self._excluded_cpu = excluded_cpu
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
         self._memory = _peak_memory()
-        self._cpu = _cpu()
+        self._cpu = _cpu() - excluded_cpu()
         self._start = time.monotonic()
 
     def read(self) -> Usage:
         end = time.monotonic()
-        return Usage(self._start, end, _cpu() - self._cpu, _peak_memory() - self._memory)
+        cpu = _cpu() - self._excluded_cpu() - self._cpu
+        return Usage(self._start, end, cpu, _peak_memory() - self._memory)
 
 
 def _cpu() -> float:

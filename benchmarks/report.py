@@ -1,67 +1,89 @@
-"""Results as text and as JSON."""
+"""Results as text for the terminal."""
 
-import dataclasses
 import importlib.metadata
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-from benchmarks.model import Result
-from benchmarks.source import MIB
-from benchmarks.targets import Verdict, judge
+from benchmarks.model import Result, Sample
+from benchmarks.results import Judged
+from benchmarks.source import GIB, MIB
+from benchmarks.targets import Verdict, verdicts
+from benchmarks.tools import ROOT
 
 _PACKAGES = [
-    "warmfs",
     "fsspec",
+    "pycurl",
     "gcsfs",
     "s3fs",
     "obstore",
+    "awscrt",
+    "runai-model-streamer",
     "pyarrow",
     "safetensors",
     "torch",
     "zarr",
 ]
-_WORDS = {True: "met", False: "MISSED", None: "not measured"}
-_LINE = "  {:<24}{:>9}{:>8}{:>10}{:>10}{:>10}{:>6}"
+WORDS = {True: "met", False: "MISSED", None: "not measured"}
+CPU_HEADINGS = {None: "CPU s", "GiB": "CPU s/GiB", "file": "CPU µs/file"}
+_LINE = "  {:<28}{:>8}{:>13}{:>10}{:>10}{:>10}{:>10}{:>6}"
 
 
 def machine() -> dict[str, str]:
-    facts = {"cores": str(os.cpu_count()), "python": platform.python_version()}
+    def output(*command: str) -> str:
+        with suppress(OSError, subprocess.CalledProcessError):
+            text = subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL)
+            return " ".join(text.split())
+        return "unknown"
+
+    facts = {
+        # The version says which transport is in use.
+        "version": output(sys.executable, "-m", "warmfs", "--version"),
+        "commit": output("git", "describe", "--always", "--dirty"),
+        "cores": str(os.cpu_count()),
+        "python": platform.python_version(),
+    }
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts
 
 
-def verdicts(result: Result) -> list[Verdict]:
-    case = result.row.cases.get(result.setting)
-    return [judge(target, result) for target in case.targets] if case else []
+def cpu(result: Result, sample: Sample) -> str:
+    """In the row's unit."""
+    if result.row.unit == "file":
+        return f"{sample.cpu / result.count * 1e6:,.0f}"
+    return f"{sample.cpu * GIB / result.size if result.row.unit else sample.cpu:.2f}"
+
+
+def _optional(value: float | None, form: str, unit: int = 1) -> str:
+    return "-" if value is None else format(value / unit, form)
 
 
 def table(result: Result) -> str:
     heading = f"{result.row.name}: {result.row.title}"
     if result.skipped:
         return f"{heading}\n  skipped: {result.skipped}"
-    lines = [
-        heading,
-        _LINE.format("", "time s", "CPU s", "peak MiB", "wire MiB", "requests", "runs"),
-    ]
+    columns = ("server s", "peak MiB", "wire MiB", "requests", "runs")
+    lines = [heading, _LINE.format("", "time s", CPU_HEADINGS[result.row.unit], *columns)]
     for label, outcome in result.outcomes.items():
         if outcome.error:
-            lines.append(f"  {label:<24}{outcome.error}")
+            lines.append(f"  {label:<28}{outcome.error}")
         for phase, sample in outcome.medians.items():
             figures = (
                 f"{sample.seconds:.3f}",
-                f"{sample.cpu:.2f}",
+                cpu(result, sample),
+                _optional(sample.server_cpu, ".2f"),
                 f"{sample.memory / MIB:.0f}",
-                f"{sample.wire / MIB:.1f}",
-                f"{sample.requests:.0f}",
+                _optional(sample.wire, ".1f", MIB),
+                _optional(sample.requests, ".0f"),
             )
             name = f"{label}: {phase}" if phase else label
             lines.append(_LINE.format(name, *figures, len(outcome.runs)))
-    lines += [f"    {_WORDS[v.met]:<13}{_describe(v)}" for v in verdicts(result)]
+    lines += [f"    {WORDS[v.met]:<13}{_describe(v)}" for v in verdicts(result)]
     return "\n".join(lines)
 
 
@@ -71,41 +93,27 @@ def _describe(verdict: Verdict) -> str:
     return f"{target.what}{value}, needs {target.relation} {target.bound:g}"
 
 
-def summary(results: Sequence[Result]) -> str:
-    judged = [(result, verdict) for result in results for verdict in verdicts(result)]
-    counts = [
-        f"{sum(v.met is met for _, v in judged)} {word.lower()}" for met, word in _WORDS.items()
+def tally(judged: Sequence[Judged]) -> str:
+    verdicts = [verdict.met for row in judged for verdict in row.verdicts]
+    counts = (f"{verdicts.count(met)} {word.lower()}" for met, word in WORDS.items())
+    return f"Targets: {', '.join(counts)}."
+
+
+def absences(judged: Sequence[Judged]) -> list[str]:
+    """Every row and entrant that has no figure, with the reason."""
+    names: dict[str, dict[str, None]] = {}
+    for result, _ in judged:
+        reasons = [f"{label} {o.error}" for label, o in result.outcomes.items() if o.error]
+        for reason in [f"Skipped: {result.skipped}"] if result.skipped else reasons:
+            names.setdefault(reason, {})[result.row.name] = None
+    return [f"{reason} ({', '.join(rows)})" for reason, rows in names.items()]
+
+
+def summary(judged: Sequence[Judged]) -> str:
+    missed = [
+        f"  {result.row.name} ({result.setting}): {_describe(verdict)}"
+        for result, verdicts in judged
+        for verdict in verdicts
+        if verdict.met is False
     ]
-    missed = [f"  {r.row.name} ({r.setting}): {_describe(v)}" for r, v in judged if v.met is False]
-    return "\n".join([f"Targets: {', '.join(counts)}.", *missed])
-
-
-def as_json(results: Sequence[Result], shrink: float) -> dict[str, Any]:
-    return {"machine": machine(), "shrink": shrink, "rows": [_row(result) for result in results]}
-
-
-def _row(result: Result) -> dict[str, Any]:
-    setting = result.setting
-    return {
-        "row": result.row.name,
-        "title": result.row.title,
-        "setting": setting._asdict() | {"link": dataclasses.asdict(setting.link)},
-        "skipped": result.skipped,
-        "clients": {
-            label: {
-                "error": outcome.error,
-                "medians": {phase: sample._asdict() for phase, sample in outcome.medians.items()},
-                "runs": [{phase: s._asdict() for phase, s in run.items()} for run in outcome.runs],
-            }
-            for label, outcome in result.outcomes.items()
-        },
-        "targets": [
-            {
-                "what": target.what,
-                "needs": f"{target.relation} {target.bound:g}",
-                "value": value,
-                "met": met,
-            }
-            for target, value, met in verdicts(result)
-        ],
-    }
+    return "\n".join([tally(judged), *missed, *absences(judged)])

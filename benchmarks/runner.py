@@ -1,81 +1,70 @@
 """Runs rows, with the server in one process and each run in fresh ones, and checks the bytes."""
 
-import base64
 import importlib.util
-import os
-import pickle
-import statistics
-import subprocess
-import sys
+import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 
-from benchmarks.clients import MODULES
+from benchmarks import datasets, profiler, stores
 from benchmarks.datasets import Shelf
-from benchmarks.meter import Usage
-from benchmarks.model import BUCKET, Data, Entrant, Job, Outcome, Result, Row, Sample, Setting
-from benchmarks.source import GIB, MIB, Claim, expected_crc
-from warmfs.testing import Fault, GCSServer
-from warmfs.testing._server import ServerProcess
+from benchmarks.job import Data, Job, Missing
+from benchmarks.model import Case, Entrant, Outcome, Result, Row, Sample, Setting
+from benchmarks.process import Child, RunFailed
+from benchmarks.source import GIB, MIB, Claim
+from benchmarks.stores.base import MEMORY_FOLDER
+from benchmarks.stores.simulated import Simulated
+from benchmarks.tools import ROOT, Tools
+from warmfs.testing import Fault
 
 STALL_EVERY = 15
 STALL_SECONDS = 20
+RESULTS_FOLDER = ROOT / "benchmarks" / "results"
 
-_ROOT = Path(__file__).parent.parent
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
-_MEMORY_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else None
+# An entrant this many times slower than warmfs would not change places with more runs.
+_FAR_BEHIND = 1.5
+_UNSHAPED_CONNECTIONS = 8
 
 
 @dataclass
 class Options:
-    repeat: int
-    patience: float
-    """A peer is not run again once its runs have taken this many seconds."""
-    shrink: float
-    clients: Sequence[str] | None
-    tensorflow: str | None
+    repeat: int = 3
+    patience: float = 2
+    """After this many seconds on the clock, an entrant that is far behind is not run again."""
+    quick: bool = False
+    """Keep only each case's best peer, and run nobody again after `patience` seconds."""
+    shrink: float = 1
+    clients: Sequence[str] | None = None
+    tensorflow: str | None = None
+    profiler: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
 
 
-class RunFailed(Exception):
-    pass
-
-
 class Bench:
-    """A server with one data set on it at a time."""
+    """A server with one data set on it at a time. Raises `Missing` if the server cannot run."""
 
-    def __init__(self, setting: Setting, options: Options) -> None:
-        self._setting, self._options = setting, options
-        self._server = ServerProcess(setting.link, setting.tls)
-        self._server.create_bucket(BUCKET)
+    def __init__(self, setting: Setting, options: Options, tools: Tools) -> None:
+        self._setting, self._options, self._tools = setting, options, tools
+        self.store = stores.start(setting)
         self._stocked: object = None
         self._data = Data(0)
 
     def close(self) -> None:
-        self._server.close()
+        self.store.close()
 
-    def run(self, row: Row, entrants: Sequence[Entrant]) -> Result:
-        options = self._options
+    def run(self, row: Row, case: Case) -> Result:
         result = Result(row, self._setting)
         if missing := [name for name in row.needs if not self._has(name)]:
             result.skipped = f"needs {' and '.join(missing)}"
             return result
-        for entrant in entrants:
-            if options.clients and entrant.client not in options.clients:
-                continue
-            outcome = result.outcomes[entrant.label] = Outcome()
-            if not self._has(MODULES[entrant.client]):
-                outcome.error = f"skipped: needs {MODULES[entrant.client]}"
-                continue
-            result.data = self._stock(row, entrant.scale / options.shrink)
-            try:
-                self._repeat(row, entrant, outcome)
-            except RunFailed as failure:
-                outcome.error = f"FAILED: {failure}"
+        entrants = self._chosen(case)
+        result.outcomes = {entrant.label: Outcome() for entrant in entrants}
+        for scale, group in itertools.groupby(entrants, lambda entrant: entrant.scale):
+            data = self._stock(row, scale / self._options.shrink)
+            result.size, result.count, result.overhead = data.size, len(data.spans), data.overhead
+            self._take_turns(row, list(group), result.outcomes)
         return result
 
     def _has(self, module: str) -> bool:
@@ -83,139 +72,153 @@ class Bench:
             return self._options.tensorflow is not None
         return importlib.util.find_spec(module) is not None
 
+    def _chosen(self, case: Case) -> list[Entrant]:
+        """The case's entrants, with the baseline after each of warmfs's."""
+        options, entrants = self._options, []
+        for entrant in case.entrants:
+            if not (options.quick and entrant.is_peer and case.best not in (None, entrant.label)):
+                entrants.append(entrant)
+            if entrant.client == "warmfs":
+                entrants.append(entrant._replace(client="released"))
+        return [e for e in entrants if not options.clients or e.client in options.clients]
+
     def _stock(self, row: Row, scale: float) -> Data:
         if self._stocked != (row.dataset, scale):
-            self._server.run(_empty_bucket)
-            self._data = row.dataset(Shelf(self._server, self._options.tensorflow), scale)
+            shelf = Shelf(self.store, self._options.tensorflow)
+            self.store.empty()
+            if self._setting.server == "nginx":
+                datasets.warm_up(shelf)
+            self._data = row.dataset(shelf, scale)
             self._stocked = row.dataset, scale
         return self._data
 
-    def _repeat(self, row: Row, entrant: Entrant, outcome: Outcome) -> None:
+    def _take_turns(self, row: Row, entrants: list[Entrant], outcomes: dict[str, Outcome]) -> None:
+        """Each runs once before any runs twice, so that a slow minute falls on all of them."""
         with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as local_copy:
-            if entrant.client == "local":
-                for name in self._server.names(BUCKET):
-                    Path(local_copy, name).parent.mkdir(exist_ok=True, parents=True)
-                    Path(local_copy, name).write_bytes(self._server.get(BUCKET, name))
-            for _ in range(self._options.repeat):
-                with self._job(row, entrant, local_copy) as job:
-                    if row.primed:
-                        self._run(job, 1)
-                    outcome.runs.append(self._run(job, row.processes))
-                spent = sum(sample.seconds for run in outcome.runs for sample in run.values())
-                if entrant.client != "warmfs" and spent >= self._options.patience:
-                    break
-        for phase in outcome.runs[0]:
-            columns = zip(*(run[phase] for run in outcome.runs), strict=True)
-            outcome.medians[phase] = Sample(*map(statistics.median, columns))
+            if any(entrant.client == "local" for entrant in entrants):
+                self._simulated().copy_to(local_copy)
+            leader = outcomes[entrants[0].label]
+            for _, entrant in itertools.product(range(self._options.repeat), entrants):
+                outcome = outcomes[entrant.label]
+                if outcome.error or self._has_run_enough(outcome, leader):
+                    continue
+                try:
+                    outcome.runs.append(self._run_once(row, entrant, local_copy, not outcome.runs))
+                except Missing as missing:
+                    outcome.error = f"missing: {missing}"
+                except RunFailed as failure:
+                    outcome.error = f"FAILED: {failure}"
+
+    def _has_run_enough(self, outcome: Outcome, leader: Outcome) -> bool:
+        def seconds(of: Outcome) -> float:
+            return sum(sample.seconds for sample in of.medians.values())
+
+        if not outcome.runs or seconds(outcome) * len(outcome.runs) < self._options.patience:
+            return False
+        return self._options.quick or seconds(outcome) > _FAR_BEHIND * seconds(leader)
+
+    def _run_once(
+        self, row: Row, entrant: Entrant, local_copy: str, is_first: bool
+    ) -> dict[str, Sample]:
+        with self._job(row, entrant, local_copy) as job:
+            if row.primed:
+                self._run(job, 1)
+            if is_first and row.uploads and self.store.keep_prefix:
+                # The server discards the timed uploads, so this one has its bytes compared.
+                kept = replace(job.data, name=self.store.keep_prefix + job.data.name)
+                self._run(replace(job, data=kept, touch=0), 1)
+            title = f"{row.name}-{entrant.label}".replace(" ", "-")
+            return self._run(job, 1 if entrant.alone else row.processes, title)
+
+    def _simulated(self) -> Simulated:
+        assert isinstance(self.store, Simulated)
+        return self.store
 
     @contextmanager
     def _job(self, row: Row, entrant: Entrant, local_copy: str) -> Iterator[Job]:
-        server, options = self._server, self._options
+        store, options, setting = self.store, self._options, self._setting
         environment = dict(options.environment)
-        if server.ca_file:
-            environment.update(dict.fromkeys(_CA_VARIABLES, server.ca_file))
+        if store.ca_file:
+            environment.update(dict.fromkeys(_CA_VARIABLES, store.ca_file))
         with ExitStack() as stack:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="warmfs-bench-"))
-            if row.shared:
-                shared = tempfile.TemporaryDirectory(prefix="warmfs-bench-", dir=_MEMORY_FOLDER)
-                environment.update(WARMFS_SHARED="1", WARMFS_SHARED_DIR=stack.enter_context(shared))
+
+            def folder(parent: str | None) -> str:
+                made = tempfile.TemporaryDirectory(prefix="warmfs-bench-", dir=parent)
+                return stack.enter_context(made)
+
+            if row.shared and not entrant.alone:
+                environment.update(WARMFS_SHARED="1", WARMFS_SHARED_DIR=folder(MEMORY_FOLDER))
             if entrant.stalls:
+                server = self._simulated().server
                 server.inject(Fault(every=STALL_EVERY, hang=STALL_SECONDS))
                 stack.callback(server.clear_faults)
             yield Job(
                 workload=entrant.workload or row.workload,
                 client=entrant.client,
-                store=self._setting.store,
-                url=server.url,
-                ca_file=server.ca_file,
+                store=setting.store,
+                url=store.url,
+                ca_file=store.ca_file,
                 data=self._data,
                 scale=entrant.scale / options.shrink,
-                scratch=scratch,
+                # A copy to a disk would time the disk.
+                scratch=folder(MEMORY_FOLDER if setting.server == "minio" else None),
                 local_copy=local_copy,
+                tool=self._tools.find(entrant.client),
                 tensorflow=options.tensorflow,
                 environment=environment,
                 # A peer may hold the data twice, and the server or the page cache once more.
-                touch=min(3 * self._data.size + 64 * MIB, 3 * GIB // 2),
+                touch=min(3 * self._data.size + 64 * MIB, self._data.size + GIB, 3 * GIB),
+                connections=self._connections(),
+                cores=list(store.cores if setting.busy else store.cores[1:]),
+                busy=setting.busy,
+                warm_up=setting.server == "nginx",
             )
 
-    def _run(self, job: Job, processes: int) -> dict[str, Sample]:
+    def _connections(self) -> int:
+        """Twice what fills the link, as a power of two: each waits a round trip between ranges."""
+        if not (link := self._setting.link):
+            return _UNSHAPED_CONNECTIONS
+        return 1 << int(2 * link.total_rate / link.connection_rate).bit_length()
+
+    def _run(self, job: Job, processes: int, title: str | None = None) -> dict[str, Sample]:
+        """`title` names the profile, if one is asked for."""
         samples = {}
         with ExitStack() as stack:
-            children = [stack.enter_context(_Child.start(job)) for _ in range(processes)]
+            children = [stack.enter_context(Child.start(job)) for _ in range(processes)]
             messages = [child.hear() for child in children]
             while messages[0][0] == "ready":
                 phase = messages[0][1]
-                self._server.clear_log()
-                for child in children:
-                    child.say(b"\n")
-                usages = [usage for child in children for usage in child.hear()[1]]
+                self.store.reset_counters()
+                with self._profiled(children[0], title, phase):
+                    before = self.store.cpu()
+                    for child in children:
+                        child.say(b"\n")
+                    usages = [usage for child in children for usage in child.hear()[1]]
+                    after = self.store.cpu()
                 # Counted only now, so that read-ahead that outlived the phase is included.
                 messages = [child.hear() for child in children]
-                samples[phase] = self._sample(usages)
+                samples[phase] = Sample(
+                    max(usage.end for usage in usages) - min(usage.start for usage in usages),
+                    sum(usage.cpu for usage in usages),
+                    sum(usage.memory for usage in usages),
+                    *self.store.counters(),
+                    server_cpu=None if before is None or after is None else after - before,
+                )
         for _, claims in messages:
             self._check(claims)
         return samples
 
-    def _sample(self, usages: list[Usage]) -> Sample:
-        counters = self._server.counters()
-        return Sample(
-            seconds=max(usage.end for usage in usages) - min(usage.start for usage in usages),
-            cpu=sum(usage.cpu for usage in usages),
-            memory=sum(usage.memory for usage in usages),
-            wire=counters.bytes_sent + counters.bytes_received,
-            requests=counters.requests,
-        )
+    def _profiled(
+        self, child: Child, title: str | None, phase: str
+    ) -> AbstractContextManager[None]:
+        if not (title and (chosen := self._options.profiler)):
+            return nullcontext()
+        name = "-".join([title, *phase.split(), *(["busy"] if self._setting.busy else [])])
+        return profiler.attached(chosen, child.pid, RESULTS_FOLDER / f"{name}.{chosen}")
 
     def _check(self, claims: list[Claim]) -> None:
-        for start, size, crc, stored_as in set(claims):
-            if stored_as:
-                with suppress(FileNotFoundError):
-                    stored = self._server.stat(BUCKET, stored_as)["crc32c"]
-                    crc = int.from_bytes(base64.b64decode(stored))
-                    self._server.delete(BUCKET, stored_as)
-            if crc != expected_crc(start, size):
+        reads = [claim for claim in claims if not claim.stored_as]
+        writes = [claim for claim in claims if claim.stored_as]
+        for start, size, intact, _ in reads + (self.store.check_uploads(writes) if writes else []):
+            if not intact:
                 raise RunFailed(f"wrong bytes among the {size} from offset {start}")
-
-
-def _empty_bucket(server: GCSServer) -> None:
-    for name in reversed(server.names(BUCKET)):
-        server.delete(BUCKET, name)
-
-
-class _Child:
-    def __init__(self, process: "subprocess.Popen[bytes]", errors: Any) -> None:
-        assert process.stdin and process.stdout
-        self._process, self._errors = process, errors
-        self._input, self._output = process.stdin, process.stdout
-
-    @classmethod
-    @contextmanager
-    def start(cls, job: Job) -> Iterator["_Child"]:
-        command = [sys.executable, "-m", "benchmarks.child"]
-        pipe = subprocess.PIPE
-        with (
-            tempfile.TemporaryFile("w+", errors="replace") as errors,
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, cwd=_ROOT) as process,
-        ):
-            try:
-                child = cls(process, errors)
-                child.say(pickle.dumps(job))
-                yield child
-            except BaseException:
-                process.kill()
-                raise
-
-    def say(self, message: bytes) -> None:
-        with suppress(BrokenPipeError):  # `hear` says why.
-            self._input.write(message)
-            self._input.flush()
-
-    def hear(self) -> Any:
-        try:
-            return pickle.load(self._output)
-        except EOFError:
-            status = self._process.wait()
-        self._errors.seek(0)
-        text = self._errors.read().strip()
-        print(text, file=sys.stderr)
-        raise RunFailed(text.splitlines()[-1] if text else f"exit status {status}")

@@ -1,4 +1,4 @@
-"""The kinds of target that rows set."""
+"""The kinds of target that rows set, and the bounds that several rows share."""
 
 import operator
 from collections.abc import Sequence
@@ -6,10 +6,15 @@ from typing import NamedTuple
 
 from benchmarks.model import Entrant, Result, Target
 from benchmarks.runner import STALL_EVERY
-from benchmarks.source import MIB
-from warmfs import _settings
+from benchmarks.source import GIB, KIB, MIB
 
-_DEFAULTS = _settings.load({}, {})
+NOISE = 1.15
+"""A row counts as no slower than the baseline up to this multiple of the baseline's time."""
+
+# warmfs's default settings.
+_BLOCK_SIZE = 256 * KIB
+_MAX_BYTES = GIB
+
 _RELATIONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
@@ -28,6 +33,12 @@ def judge(target: Target, result: Result) -> Verdict:
     return Verdict(target, value, _RELATIONS[target.relation](value, target.bound))
 
 
+def verdicts(result: Result) -> list[Verdict]:
+    case = result.row.cases.get(result.setting)
+    targets = [*(case.targets if case else ()), *no_slower_than_baseline(result)]
+    return [judge(target, result) for target in targets]
+
+
 def _during(phase: str) -> str:
     return f" ({phase})" if phase else ""
 
@@ -44,7 +55,30 @@ def ahead_of(*peers: str, phase: str = "") -> list[Target]:
 
 
 def peers_of(entrants: Sequence[Entrant]) -> list[str]:
-    return [entrant.label for entrant in entrants if entrant.client != "warmfs"]
+    return [entrant.label for entrant in entrants if entrant.is_peer]
+
+
+def within(factor: float, other: str, phase: str = "", ours: str = "warmfs") -> Target:
+    """warmfs takes at most `factor` times as long as the entrant labelled `other`."""
+
+    def measure(result: Result) -> float:
+        return result.sample(ours, phase).seconds / result.sample(other, phase).seconds
+
+    return Target(f"time against {other}{_during(phase)}", measure, "<=", factor)
+
+
+def no_slower_than_baseline(result: Result) -> list[Target]:
+    """One target for each phase of each of warmfs's entrants."""
+    return [
+        within(NOISE, label.replace("warmfs", "released", 1), phase, label)
+        for label, outcome in result.outcomes.items()
+        if label.startswith("warmfs")
+        for phase in outcome.medians or [""]
+    ]
+
+
+def cpu_per_file(microseconds: float) -> Target:
+    return Target("µs of CPU a file", lambda r: r.sample().cpu / r.count * 1e6, "<=", microseconds)
 
 
 def less_cpu_than(*peers: str) -> list[Target]:
@@ -83,12 +117,11 @@ def requests(bound: int, phase: str) -> Target:
 
 
 def _requests_per_file(result: Result) -> float:
-    return result.sample().requests / len(result.data.spans if result.data else ())
+    return result.sample().requests / result.count
 
 
 def _blocks_of_tensor_data(result: Result) -> float:
-    overhead = result.data.overhead if result.data else 0
-    return max(result.sample(phase="list").wire - overhead, 0) / _DEFAULTS.block_size
+    return max(result.sample(phase="list").wire - result.overhead, 0) / _BLOCK_SIZE
 
 
 def _loss_per_stall(result: Result) -> float:
@@ -117,4 +150,4 @@ def within_budget(phase: str = "") -> Target:
     def measure(result: Result) -> float:
         return result.sample("warmfs 10x", phase).memory / MIB
 
-    return Target("peak MiB at 10x (max_bytes + 64)", measure, "<=", _DEFAULTS.max_bytes / MIB + 64)
+    return Target("peak MiB at 10x (max_bytes + 64)", measure, "<=", _MAX_BYTES / MIB + 64)

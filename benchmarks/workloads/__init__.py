@@ -2,6 +2,6 @@
 
 It imports and prepares what it needs, times each phase in `with clock("phase"):`, and returns a
 `Claim` for every piece of data it read or wrote, which the runner checks. A workload that keeps
-its data computes the claims after the clock stops. One that drops its data as it goes takes a
-CRC32C (about 20 GB/s) on the clock, whatever the client.
+its data computes the claims after the clock stops. One that drops its data as it goes compares it
+with the source on the clock, at the speed of memory, whatever the client.
 """

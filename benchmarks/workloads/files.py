@@ -6,15 +6,14 @@ from typing import Any
 
 from benchmarks.child import Clock
 from benchmarks.datasets import RECORD, scaled
-from benchmarks.model import Data, Job
-from benchmarks.source import KIB, MIB, Claim, checksum, claim, cut
+from benchmarks.job import WARM_UP, Data, Job
+from benchmarks.source import KIB, MIB, Checker, Claim, claim, cut
 
 
 def streamed(client: Any, data: Data) -> list[Claim]:
-    crc = 0
-    for chunk in client.stream(data.name):
-        crc = checksum(chunk, crc)
-    return [Claim(0, data.size, crc)]
+    checker = Checker()
+    client.stream(data.name, checker.feed)
+    return [checker.claim(data.size)]
 
 
 def stream(client: Any, job: Job, clock: Clock) -> list[Claim]:
@@ -57,6 +56,21 @@ def small(client: Any, job: Job, clock: Clock) -> list[Claim]:
         return read_files(client, job.data, threads=32)
 
 
+def cat_many(client: Any, job: Job, clock: Clock) -> list[Claim]:
+    paths = [client.path(name) for name in job.data.spans]
+    with clock():
+        contents = client.fs.cat(paths)
+    return [claim(*span, contents[client.path(name)]) for name, span in job.data.spans.items()]
+
+
+def keep_each(client: Any, job: Job, clock: Clock) -> list[Claim]:
+    """`cat_many` for a native peer."""
+    contents: dict[str, Any] = {}
+    with clock():
+        client.read_each(job.data.spans, contents.__setitem__)
+    return [claim(*span, contents[name]) for name, span in job.data.spans.items()]
+
+
 def records(data: Data) -> list[tuple[str, int, int]]:
     """Each record's shard, its offset there, and its start in the source stream."""
     return [
@@ -85,19 +99,21 @@ def epochs(client: Any, job: Job, clock: Clock) -> list[Claim]:
 def write(client: Any, job: Job, clock: Clock) -> list[Claim]:
     data = job.data
     chunks = [bytes(cut(start, MIB)) for start in range(0, data.size, MIB)]
+    if job.warm_up:
+        with client.open(WARM_UP, "wb") as file:
+            file.write(b"x")
     with clock(), client.open(data.name, "wb") as file:
         for chunk in chunks:
             file.write(chunk)
     return [Claim(0, data.size, None, stored_as=data.name)]
 
 
-# The workloads below read from memory, where even a CRC would blur the comparison.
+# The workloads below read from memory, where even a check would blur the times.
 
 
 def stream_unchecked(client: Any, job: Job, clock: Clock) -> list[Claim]:
     with clock():
-        for _ in client.stream(job.data.name):
-            pass
+        client.stream(job.data.name, lambda chunk: None)
     return streamed(client, job.data)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.child import Clock
 from benchmarks.clients import connect
-from benchmarks.model import Job
+from benchmarks.job import Job
 from benchmarks.source import Claim, claim
 from benchmarks.workloads.files import read_record, records
 
@@ -58,6 +58,18 @@ def iterator(client: Any, job: Job, clock: Clock) -> list[Claim]:
     with clock():
         files = iter_files(list(spans), storage_options=client.options)
         return [claim(*span, data) for span, (_, data) in zip(spans.values(), files, strict=True)]
+
+
+def check_each(client: Any, job: Job, clock: Clock) -> list[Claim]:
+    """`iterator` for a native peer, which may deliver the files in any order."""
+    spans, claims = job.data.spans, {}
+
+    def check(name: str, data: Any) -> None:
+        claims[name] = claim(*spans[name], data)
+
+    with clock():
+        client.read_each(spans, check)
+    return [claims[name] for name in spans]
 
 
 def plain_loop(client: Any, job: Job, clock: Clock) -> list[Claim]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.child import Clock
 from benchmarks.datasets import RECORD, scaled
-from benchmarks.model import Job
+from benchmarks.job import Job
 from benchmarks.source import Claim, claim, cut
 from benchmarks.workloads.files import read_files
 

@@ -1,4 +1,4 @@
-"""Every row of the benchmark, with its entrants and targets under each setting."""
+"""The rows that run against the simulated store, with their entrants and targets."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks import datasets
 from benchmarks import targets as t
 from benchmarks.model import Case, Entrant, Row, Setting, Target
-from benchmarks.workloads import checkpoints, files, loading, scale
+from benchmarks.workloads import checkpoints, files, floor, loading, scale
 from warmfs.testing import Link
 
 LINKS = {"default": Link(), "near": Link(0.005), "far": Link(0.100, 20e6)}
@@ -26,7 +26,8 @@ def _entrants(*clients: str) -> list[Entrant]:
 _ALONE = _entrants("warmfs")
 _PAIR = _entrants("warmfs", "gcsfs")
 _EVERYONE = _entrants("warmfs", "gcsfs", "gcsfs-16", "simplecache", "obstore")
-_ON_S3 = _entrants("warmfs", "s3fs", "obstore")
+_OTHER_LINKS = _entrants("warmfs", "gcsfs", "simplecache", "obstore")
+ON_S3 = _entrants("warmfs", "s3fs", "obstore")
 
 
 def _bulk_tls(entrants: Sequence[Entrant]) -> list[Target]:
@@ -34,14 +35,16 @@ def _bulk_tls(entrants: Sequence[Entrant]) -> list[Target]:
     return [t.speed(peers[0], 2), *t.ahead_of(*peers[1:]), *t.less_cpu_than(*peers)]
 
 
-def _everywhere(*plain: Target, bulk: bool = False) -> dict[Setting, Case]:
+def _everywhere(*plain: Target, bulk: bool = False, best: str = "obstore") -> dict[Setting, Case]:
     """The cases of a read on which warmfs must be ahead under every setting."""
+    over_tls = _bulk_tls(_EVERYONE) if bulk else t.ahead_of(*t.peers_of(_EVERYONE))
+    on_s3 = [*ON_S3, Entrant("awscrt")] if bulk else ON_S3
     return {
-        PLAIN: Case(_EVERYONE, [*plain, t.link_share(0.8)] if bulk else plain),
-        TLS: Case(_EVERYONE, _bulk_tls(_EVERYONE) if bulk else t.ahead_of(*t.peers_of(_EVERYONE))),
-        S3: Case(_ON_S3, t.ahead_of("s3fs", "obstore")),
-        NEAR: Case(_PAIR, t.ahead_of("gcsfs")),
-        FAR: Case(_PAIR, t.ahead_of("gcsfs")),
+        PLAIN: Case(_EVERYONE, [*plain, t.link_share(0.8)] if bulk else plain, best),
+        TLS: Case(_EVERYONE, over_tls, best),
+        S3: Case(on_s3, t.ahead_of(*t.peers_of(on_s3)), "obstore"),
+        NEAR: Case(_OTHER_LINKS, t.ahead_of("gcsfs"), best),
+        FAR: Case(_OTHER_LINKS, t.ahead_of("gcsfs"), best),
     }
 
 
@@ -68,10 +71,10 @@ READS = [
         datasets.large,
         files.sparse,
         {
-            PLAIN: Case(_EVERYONE, [_LEVEL, t.wire_mib(20)]),
-            TLS: Case(_EVERYONE),
-            NEAR: Case(_PAIR, [_LEVEL]),
-            FAR: Case(_PAIR, [_LEVEL]),
+            PLAIN: Case(_EVERYONE, [_LEVEL, t.wire_mib(20)], "obstore"),
+            TLS: Case(_EVERYONE, best="obstore"),
+            NEAR: Case(_OTHER_LINKS, [_LEVEL], "obstore"),
+            FAR: Case(_OTHER_LINKS, [_LEVEL], "obstore"),
         },
     ),
     Row(
@@ -93,8 +96,22 @@ READS = [
         "3 shuffled passes over 64 KiB records, 16 threads",
         datasets.shards,
         files.epochs,
-        _everywhere(t.speed("gcsfs", 10), t.WIRE_ONCE),
+        _everywhere(t.speed("gcsfs", 10), t.WIRE_ONCE, best="simplecache"),
     ),
+]
+
+# Filling this link takes 63 connections, and more while some wait for a reply. The floor shows
+# what the simulated store can serve on the machine at hand.
+_WIDE = {
+    FAR: Case(
+        [*_ALONE, Entrant("floor", workload=floor.one_object), Entrant("obstore")],
+        [t.link_share(0.7), t.WIRE_ONCE],
+    )
+}
+
+WIDE = [
+    Row("wide-stream", "2 GiB in 1 MiB reads", datasets.two_gibibytes, files.stream, _WIDE),
+    Row("wide-whole", "cat_file of 2 GiB", datasets.two_gibibytes, files.whole, _WIDE),
 ]
 
 WARM = [
@@ -124,7 +141,7 @@ WRITES = [
         "512 MiB in 1 MiB writes",
         datasets.nothing,
         files.write,
-        {PLAIN: Case(_entrants("warmfs", "gcsfs", "obstore"), [t.speed("gcsfs", 4)])},
+        {PLAIN: Case(_entrants("warmfs", "gcsfs", "obstore"), [t.speed("gcsfs", 4)], "obstore")},
     ),
 ]
 
@@ -146,7 +163,7 @@ LOADING = [
         "4 processes stream one 512 MiB object, shared tier",
         datasets.large,
         files.stream,
-        {PLAIN: Case(_PAIR, [t.WIRE_ONCE, t.speed("gcsfs", 2)])},
+        {PLAIN: Case([*_PAIR, Entrant("obstore")], [t.WIRE_ONCE, t.speed("gcsfs", 2)], "obstore")},
         processes=4,
         shared=True,
     ),
@@ -157,8 +174,13 @@ LOADING = [
         files.stream_unchecked,
         {
             PLAIN: Case(
-                [*_ALONE, Entrant("gcsfs", workload=files.stream), Entrant("local")],
+                [
+                    *_ALONE,
+                    *(Entrant(peer, workload=files.stream) for peer in ("gcsfs", "obstore")),
+                    Entrant("local"),
+                ],
                 [t.wire_mib(0), t.speed("local", 0.5)],
+                "obstore",
             )
         },
         shared=True,
@@ -173,6 +195,7 @@ LOADING = [
             PLAIN: Case(
                 _entrants("warmfs", "gcsfs", "local"),
                 [t.WIRE_ONCE, t.speed("gcsfs", 10, _LATER), t.speed("local", 0.5, _LATER)],
+                "local",  # gcsfs takes a minute.
             )
         },
         needs=["torch"],
@@ -185,7 +208,13 @@ LOADING = [
         loading.iterator,
         {
             PLAIN: Case(
-                [*_ALONE, Entrant("gcsfs", "loop", loading.plain_loop)], [t.speed("gcsfs loop", 20)]
+                [
+                    *_ALONE,
+                    Entrant("gcsfs", "loop", loading.plain_loop),
+                    Entrant("obstore", workload=loading.check_each),
+                ],
+                [t.speed("gcsfs loop", 20)],
+                "obstore",
             )
         },
     ),
@@ -201,6 +230,7 @@ FORMATS = [
             PLAIN: Case(
                 _entrants("warmfs", "gcsfs", "simplecache"),
                 [t.speed("gcsfs", 4), t.wire_against("gcsfs")],
+                "simplecache",
             )
         },
         needs=["pyarrow"],
@@ -210,7 +240,7 @@ FORMATS = [
         "an array of 1,000 chunks of 16 KiB, twice",
         datasets.zarr_array,
         loading.zarr_twice,
-        {PLAIN: Case(_PAIR, [t.speed("gcsfs", 1, "cold"), t.speed("gcsfs", 5, "again")])},
+        {PLAIN: Case(_PAIR, [*t.ahead_of("gcsfs", phase="cold"), t.speed("gcsfs", 5, "again")])},
         needs=["zarr"],
     ),
 ]
@@ -225,6 +255,9 @@ def _model_rows(form: str, finer: int) -> list[Row]:
         build, download, usual = datasets.tensorflow_model, checkpoints.tensorflow_download, []
     downloaders = [Entrant(name, "download", download) for name in ("gcsfs", "gcsfs-16", "obstore")]
     entrants = [*_ALONE, *usual, *downloaders]
+    if form == "safetensors":
+        entrants.append(Entrant("obstore", workload=checkpoints.safetensors_in_place))
+    best = entrants[-1].label
     first, *others = t.peers_of(entrants)
     plain = [
         t.link_share(0.7),
@@ -233,9 +266,9 @@ def _model_rows(form: str, finer: int) -> list[Row]:
         *t.ahead_of(*others),
         t.LEAN_LOAD,
     ]
-    cases = {PLAIN: Case(entrants, plain)}
+    cases = {PLAIN: Case(entrants, plain, best)}
     if finer == 1:
-        cases[TLS] = Case(entrants, _bulk_tls(entrants))
+        cases[TLS] = Case(entrants, _bulk_tls(entrants), best)
     peek = Case(_ALONE, [t.requests(4, "list"), t.INDEX_ONLY, t.requests(1, "one tensor")])
 
     name = form if finer == 1 else f"{form}-many"
@@ -258,10 +291,15 @@ CHECKPOINTS = [
     ),
     Row(
         "ranks",
-        "4 ranks load the same safetensors file, shared tier",
+        "4 ranks load the same safetensors file, shared tier; beside one rank without it",
         datasets.safetensors_model,
         checkpoints.load,
-        {PLAIN: Case(_ALONE, [t.WIRE_ONCE])},
+        {
+            PLAIN: Case(
+                [*_ALONE, Entrant("warmfs", "one rank", alone=True)],
+                [t.WIRE_ONCE, t.within(1.5, "warmfs one rank")],
+            )
+        },
         needs=["safetensors"],
         processes=4,
         shared=True,
@@ -313,25 +351,3 @@ SCALE = [
         _grows(t.growth(10), t.within_budget(), base=0.1),
     ),
 ]
-
-DEFAULT_GROUPS = {
-    "reads": READS,
-    "warm": WARM,
-    "writes": WRITES,
-    "tails": TAILS,
-    "loading": LOADING,
-    "formats": FORMATS,
-    "checkpoints": CHECKPOINTS,
-}
-GROUPS = DEFAULT_GROUPS | {"scale": SCALE}
-
-HEADLINES = ["stream", "whole", "checkpoint", "small", "epochs", "load-safetensors"]
-
-
-def case_for(row: Row, setting: Setting) -> Case | None:
-    """Under a setting for which it has no targets, a row borrows its entrants from another."""
-    if setting in row.cases:
-        return row.cases[setting]
-    if setting.store == "s3":
-        return Case(_ON_S3) if row in READS else None  # The server answers only S3's reads.
-    return Case(row.cases[PLAIN].entrants)

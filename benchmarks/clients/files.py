@@ -1,25 +1,12 @@
-"""warmfs and its peers behind the few operations that workloads use. All keep their defaults."""
+"""Clients that have file objects: warmfs, the fsspec peers and local files, with their defaults."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.model import BUCKET, Job
+from benchmarks.job import ACCESS_KEY, BUCKET, OURS, SECRET_KEY, Job
 from benchmarks.source import MIB
-
-MODULES = {
-    "warmfs": "warmfs",
-    "gcsfs": "gcsfs",
-    "gcsfs-16": "gcsfs",
-    "simplecache": "gcsfs",
-    "s3fs": "s3fs",
-    "obstore": "obstore",
-    "local": "io",
-}
-"""What each client imports."""
-
-_KEYS = {"key": "testing", "secret": "testing"}
 
 
 class FileClient:
@@ -37,10 +24,11 @@ class FileClient:
     def look_into(self, folder: str) -> None:
         """List a folder as a loader would, where that spares each later `open` a request."""
 
-    def stream(self, name: str) -> Iterator[Any]:
+    def stream(self, name: str, consume: Callable[[Any], None]) -> None:
+        """Hand the object to `consume` in order, a chunk at a time."""
         with self.open(name) as file:
             while chunk := file.read(MIB):
-                yield chunk
+                consume(chunk)
 
     def read(self, name: str) -> Any:
         with self.open(name) as file:
@@ -93,72 +81,20 @@ class SimplecacheClient(FsspecClient):
             return super().open(name, mode)
 
 
-class ObstoreClient:
-    """obstore's native calls, which its documentation recommends over its file object."""
-
-    def __init__(self, job: Job) -> None:
-        import obstore.store
-
-        # The default timeout of 30 s covers a whole body, which a slow link outlasts.
-        options: Any = {"allow_http": True, "timeout": "10m"}
-        if job.ca_file:
-            options["root_certificate"] = Path(job.ca_file).read_text()
-        self._store: Any
-        if job.store == "s3":
-            self._store = obstore.store.S3Store(
-                BUCKET,
-                endpoint=job.url,
-                access_key_id=_KEYS["key"],
-                secret_access_key=_KEYS["secret"],
-                client_options=options,
-            )
-        else:
-            self._store = obstore.store.GCSStore(
-                BUCKET, base_url=job.url, bearer_token="testing", client_options=options
-            )
-        self._open_writer = obstore.open_writer
-
-    def open(self, name: str, mode: str) -> Any:
-        assert mode == "wb"
-        return self._open_writer(self._store, name)
-
-    def look_into(self, folder: str) -> None:
-        """Its reads need no listing."""
-
-    def stream(self, name: str) -> Any:
-        return self._store.get(name).stream(min_chunk_size=MIB)
-
-    def read(self, name: str) -> Any:
-        return self._store.get(name).bytes()
-
-    cat = read
-
-    def read_range(self, name: str, start: int, size: int) -> Any:
-        return self._store.get_range(name, start=start, length=size)
-
-    def read_ranges(self, name: str, spans: Sequence[tuple[int, int]]) -> Any:
-        starts, lengths = zip(*spans, strict=True)
-        return self._store.get_ranges(name, starts=starts, lengths=lengths)
-
-    def download(self, name: str, target: str) -> None:
-        with open(target, "wb") as file:
-            file.writelines(self._store.get(name))
-
-
-def connect(job: Job) -> Any:
-    """The job's client, with its libraries loaded."""
+def connect(job: Job) -> FileClient:
     if job.client == "local":
         return FileClient(job.local_copy)
-    if job.client == "obstore":
-        return ObstoreClient(job)
 
     import fsspec
 
     scheme = "s3" if job.store == "s3" else "gs"
-    options = {"endpoint_url": job.url, **(_KEYS if scheme == "s3" else {"token": "anon"})}
-    if job.client == "warmfs":
+    credentials = {"key": ACCESS_KEY, "secret": SECRET_KEY} if scheme == "s3" else {"token": "anon"}
+    options = {"endpoint_url": job.url, **credentials}
+    if job.client in OURS:
         import warmfs
 
+        if Path(warmfs.__file__).parents[1] != Path(job.tool or ""):
+            raise ImportError(f"{job.client} should be in {job.tool}, not at {warmfs.__file__}")
         return FsspecClient(warmfs.filesystem(scheme, **options), f"warm{scheme}", options)
     fs = fsspec.filesystem(scheme, **options)
     if job.client == "s3fs":

@@ -1,0 +1,34 @@
+"""Every row of the benchmark, in groups."""
+
+from benchmarks.model import Case, Row, Setting
+from benchmarks.rows import copies, shaped, unshaped
+
+GROUPS = {
+    "tls": unshaped.ROWS,
+    "reads": shaped.READS,
+    "wide": shaped.WIDE,
+    "warm": shaped.WARM,
+    "writes": shaped.WRITES,
+    "tails": shaped.TAILS,
+    "loading": shaped.LOADING,
+    "formats": shaped.FORMATS,
+    "checkpoints": shaped.CHECKPOINTS,
+    "copies": copies.ROWS,
+    "scale": shaped.SCALE,
+}
+BY_NAME = {row.name: row for group in GROUPS.values() for row in group}
+SETTINGS = [*unshaped.SETTINGS, *shaped.SETTINGS, copies.MINIO]
+
+HEADLINES = ["stream", "whole", "checkpoint", "small", "epochs", "load-safetensors"]
+
+
+def case_for(row: Row, setting: Setting) -> Case | None:
+    """On a simulated link for which it has no targets, a row borrows its entrants from another."""
+    if setting in row.cases:
+        return row.cases[setting]
+    own, case = next(iter(row.cases.items()))
+    if not own.server == setting.server == "simulated":
+        return None
+    if setting.store == "s3":  # The server answers only S3's reads.
+        return Case(shaped.ON_S3) if row in shaped.READS else None
+    return case._replace(targets=())

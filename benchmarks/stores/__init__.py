@@ -1,0 +1,14 @@
+"""The servers that rows run against, behind one interface."""
+
+from benchmarks.model import Setting
+from benchmarks.stores.base import Store
+from benchmarks.stores.minio import Minio
+from benchmarks.stores.nginx import Nginx
+from benchmarks.stores.simulated import Simulated
+
+
+def start(setting: Setting) -> Store:
+    """Raises `Missing` if the server cannot run here."""
+    if setting.server == "simulated":
+        return Simulated(setting.link, setting.tls)
+    return Nginx() if setting.server == "nginx" else Minio()
