@@ -107,8 +107,8 @@ CLASSES = {
         page_size probability reset rewrite_step seed short_308 skip status times when wrong_range
     """,
     "GCSServer": """
-        bytes_sent clear_faults clear_log close create_bucket delete expire_tokens get grant inject
-        names open_uploads put requests stat
+        bytes_sent clear_faults clear_log close create_bucket delete expire_tokens folders get grant
+        inject names open_uploads put requests stat
     """,
     "Link": "connection_rate latency total_rate",
     "WriteFile": "autocommit commit discard mode name path",

@@ -39,6 +39,8 @@ class State:
     multiparts: dict[str, Multipart] = field(default_factory=dict)
     completed: dict[tuple[str, str], Reply] = field(default_factory=dict)
     """The answer to each finished multipart upload, by its path and id."""
+    operations: dict[str, Json] = field(default_factory=dict)
+    """The long-running operations, by name."""
 
 
 @dataclass(slots=True)

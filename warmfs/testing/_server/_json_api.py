@@ -60,8 +60,9 @@ def list_objects(call: Call) -> Reply:
         given.get("endOffset", ""),
         call.flag("includeTrailingDelimiter"),
         call.flag("versions"),
+        call.flag("includeFoldersAsPrefixes"),
     )
-    if call.flag("includeFoldersAsPrefixes") and query.delimiter != "/":
+    if query.folders and query.delimiter != "/":
         raise Refusal(400, "includeFoldersAsPrefixes needs the delimiter /.")
     size = call.page_size("maxResults")
     page = call.state.store.page(call.request.bucket, query, size, given.get("pageToken"))
@@ -199,7 +200,11 @@ def insert_bucket(call: Call) -> Reply:
         str(body.get("name", "")),
         versioning=bool((body.get("versioning") or {}).get("enabled")),
         requester_pays=bool((body.get("billing") or {}).get("requesterPays")),
+        hierarchical=bool((body.get("hierarchicalNamespace") or {}).get("enabled")),
     )
+    uniform = (body.get("iamConfiguration") or {}).get("uniformBucketLevelAccess") or {}
+    if bucket.hierarchical and not uniform.get("enabled"):
+        raise Refusal(400, "A hierarchical bucket needs uniform bucket-level access.")
     call.request.bucket = bucket.name
     return answer(call, bucket_resource(call.state.store.create_bucket(bucket), call.state.url))
 
@@ -224,12 +229,13 @@ def delete_bucket(call: Call) -> Reply:
 
 def storage_layout(call: Call) -> Reply:
     call.require("list")
+    bucket = call.state.store.bucket(call.request.bucket)
     layout = {
         "kind": "storage#storageLayout",
-        "bucket": call.state.store.bucket(call.request.bucket).name,
+        "bucket": bucket.name,
         "location": "US",
         "locationType": "multi-region",
-        "hierarchicalNamespace": {"enabled": False},
+        "hierarchicalNamespace": {"enabled": bucket.hierarchical},
     }
     return answer(call, layout)
 

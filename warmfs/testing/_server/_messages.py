@@ -34,6 +34,12 @@ Kind = Literal[
     "bucket_insert",
     "bucket_delete",
     "storage_layout",
+    "folder_get",  # the calls on the folders of a hierarchical bucket
+    "folder_list",
+    "folder_insert",
+    "folder_delete",
+    "folder_rename",
+    "operation_get",
     "token",
     "unknown",
 ]
@@ -54,7 +60,7 @@ class Request:
     kind: Kind = "unknown"
     bucket: str = ""
     name: str = ""
-    """The object; for a copy or compose, the destination."""
+    """The object or folder; for a copy, compose, move or rename, the destination."""
     status: int = 0
     """0 while the request hangs, and for ever if it was reset unserved."""
     span: tuple[int, int] | None = None

@@ -118,6 +118,7 @@ class ServerProcess:
     stat = _remote(GCSServer.stat)
     delete = _remote(GCSServer.delete)
     names = _remote(GCSServer.names)
+    folders = _remote(GCSServer.folders)
     clear_log = _remote(GCSServer.clear_log)
     clear_faults = _remote(GCSServer.clear_faults)
     grant = _remote(GCSServer.grant)

@@ -101,6 +101,7 @@ def bucket_resource(bucket: Bucket, url: str) -> Json:
         "updated": timestamp(bucket.created),
         "versioning": {"enabled": bucket.versioning},
         "billing": {"requesterPays": bucket.requester_pays},
+        **({"hierarchicalNamespace": {"enabled": True}} if bucket.hierarchical else {}),
     }
 
 

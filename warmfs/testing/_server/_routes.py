@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import unquote
 
-from warmfs.testing._server import _json_api, _uploads, _xml_api
+from warmfs.testing._server import _folders, _json_api, _uploads, _xml_api
 from warmfs.testing._server._call import Call
 from warmfs.testing._server._downloads import download
 from warmfs.testing._server._messages import Kind, Refusal, Reply
@@ -88,6 +88,18 @@ def _json_route(call: Call, segments: list[str]) -> _Route:
             return "bucket_delete", _json_api.delete_bucket
         case "GET", [_, "storageLayout"]:
             return "storage_layout", _json_api.storage_layout
+        case "GET", [_, "folders"]:
+            return "folder_list", _folders.list_folders
+        case "POST", [_, "folders"]:
+            return "folder_insert", _folders.insert
+        case "GET", [_, "folders", _]:
+            return "folder_get", _folders.get
+        case "DELETE", [_, "folders", _]:
+            return "folder_delete", _folders.delete
+        case "POST", [_, "folders", _, "renameTo", "folders", _]:
+            return "folder_rename", _folders.rename
+        case "GET", [_, "operations", _]:
+            return "operation_get", _folders.get_operation
     return _UNKNOWN
 
 

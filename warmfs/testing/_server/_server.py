@@ -33,9 +33,9 @@ class GCSServer:
     `link` slows it to a network's pace, `tls` serves HTTPS (and needs trustme), and `page_size`
     caps listings. Its methods are thread-safe, and bypass the log, faults and access control.
 
-    Unlike the service, it allows bucket names of one character and any rate of writes, has no
-    hierarchical buckets, ACLs or encryption, checks no signature, and gives parts, and objects
-    over 32 MiB, an MD5 only if their uploader sent one.
+    Unlike the service, it allows bucket names of one character and by default any rate of writes,
+    has no ACLs or encryption, checks no signature, and gives parts, and objects over 32 MiB, an
+    MD5 only if their uploader sent one.
     """
 
     url: str
@@ -72,12 +72,28 @@ class GCSServer:
                 os.unlink(self.ca_file)
 
     def create_bucket(
-        self, name: str, versioning: bool = False, requester_pays: bool = False
+        self,
+        name: str,
+        versioning: bool = False,
+        requester_pays: bool = False,
+        *,
+        hierarchical: bool = False,
+        write_interval: float = 0.0,
     ) -> None:
-        """Create a bucket, or change the settings of one that exists."""
+        """Create a bucket, or change the settings of one that exists.
+
+        A `hierarchical` bucket has folders, which uploads create and which outlive their objects.
+        A write that comes within `write_interval` seconds of the last one to the same name gets
+        a 429; the service's limit is 1.
+        """
+        if hierarchical and versioning:
+            raise ValueError("a hierarchical bucket cannot have versioning")
         with _as_builtin_errors(), self._store.lock:
             bucket = self._store.buckets.get(name) or self._store.create_bucket(Bucket(name))
+            if hierarchical != bucket.hierarchical and (bucket.names or bucket.folders):
+                raise ValueError("only an empty bucket can change between flat and hierarchical")
             bucket.versioning, bucket.requester_pays = versioning, requester_pays
+            bucket.hierarchical, bucket.write_interval = hierarchical, write_interval
 
     def put(self, /, bucket: str, name: str, data: bytes, **metadata: Any) -> int:
         """Write an object, creating the bucket if need be, and return its generation.
@@ -94,7 +110,8 @@ class GCSServer:
         with _as_builtin_errors(), self._store.lock:
             if bucket not in self._store.buckets:
                 self.create_bucket(bucket)
-            return self._store.write(Target(bucket, name, writable(fields)), content).generation
+            target = Target(bucket, name, writable(fields), rate_limited=False)
+            return self._store.write(target, content).generation
 
     def get(self, bucket: str, name: str, generation: int | None = None) -> bytes:
         """An object's stored bytes. Raises FileNotFoundError, as `stat` and `delete` do."""
@@ -115,6 +132,11 @@ class GCSServer:
         with _as_builtin_errors(), self._store.lock:
             found = self._store.bucket(bucket)
             return [name for name in found.names if found.live(name)]
+
+    def folders(self, bucket: str) -> list[str]:
+        """The names of a hierarchical bucket's folders, sorted. Each ends in "/"."""
+        with _as_builtin_errors(), self._store.lock:
+            return self._store.bucket(bucket).folders_in("")
 
     @property
     def open_uploads(self) -> list[tuple[str, str]]:
@@ -150,8 +172,9 @@ class GCSServer:
 
         An identity is a bearer token, or a service account's email or a refresh token, which
         `token_url` exchanges for one; None is everyone. The permissions are "get", "list",
-        "create" (which covers patching) and "delete" on objects, and "admin" on buckets.
-        Overwriting needs "delete". An unknown token gets 401, a missing permission 403.
+        "create" (which covers patching) and "delete" on objects and folders, and "admin" on buckets
+        and their operations. Overwriting needs "delete". An unknown token gets 401, a missing
+        permission 403.
         Objects that everyone may get are cached by URL, as their Cache-Control allows, and by
         default for an hour.
         """

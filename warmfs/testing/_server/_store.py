@@ -1,6 +1,7 @@
 """Buckets, generations, preconditions and listing: the service's rules, apart from HTTP."""
 
 import base64
+import heapq
 import json
 import re
 import threading
@@ -8,12 +9,14 @@ import time
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple
 
 from warmfs.testing._server._content import Content
 from warmfs.testing._server._messages import Json, Refusal, integer
 
 _BUCKET_NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,220}[a-z0-9])?")
+_MAX_FOLDER_DEPTH = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +94,7 @@ class Target(NamedTuple):
     fields: Json
     conditions: Conditions = Conditions()
     may_overwrite: bool = True
+    rate_limited: bool = True
 
 
 class Query(NamedTuple):
@@ -102,6 +106,8 @@ class Query(NamedTuple):
     end: str = ""
     trailing_delimiter: bool = False
     versions: bool = False
+    folders: bool = False
+    """Include a hierarchical bucket's empty folders among the prefixes."""
 
 
 class Page(NamedTuple):
@@ -115,18 +121,63 @@ class Bucket:
     name: str
     versioning: bool = False
     requester_pays: bool = False
+    hierarchical: bool = False
+    write_interval: float = 0.0
+    """The fewest seconds between two writes to one name."""
     created: float = field(default_factory=time.time)
     generations: dict[str, list[Object]] = field(default_factory=dict)
     """Oldest first, never empty. Only the last can be live."""
     names: list[str] = field(default_factory=list)
     """The keys of `generations`, sorted. Code points sort as their UTF-8 does."""
+    folders: dict[str, float] = field(default_factory=dict)
+    """When each folder of a hierarchical bucket was created, by its name, which ends in "/"."""
 
     def live(self, name: str) -> Object | None:
         history = self.generations.get(name)
         return history[-1] if history and history[-1].deleted is None else None
 
+    def names_in(self, folder: str) -> list[str]:
+        """The names of the objects at any depth in a folder, its own marker included."""
+        # "0" is the character after "/".
+        return self.names[
+            bisect_left(self.names, folder) : bisect_left(self.names, f"{folder[:-1]}0")
+        ]
+
+    def folders_in(self, prefix: str) -> list[str]:
+        return sorted(name for name in self.folders if name.startswith(prefix))
+
+    def add_folders(self, name: str) -> None:
+        """Create each folder that a "/" in `name` stands for."""
+        if name.count("/") > _MAX_FOLDER_DEPTH:
+            raise Refusal(400, f"Folders can be nested at most {_MAX_FOLDER_DEPTH} deep.")
+        for folder in folders_above(name):
+            self.folders.setdefault(folder, time.time())
+
+    def rename_folder(self, source: str, target: str) -> None:
+        """Only names change: the objects keep their generations."""
+        for old in self.folders_in(source):
+            self.folders[target + old[len(source) :]] = self.folders.pop(old)
+        for old in self.names_in(source):
+            new = target + old[len(source) :]
+            self.generations[new] = [replace(item, name=new) for item in self.generations.pop(old)]
+        self.names[:] = sorted(self.generations)
+
     def entries(self, query: Query, position: tuple[str, int]) -> Iterator[Object | str]:
         """Objects and common prefixes in order, from a name and generation on."""
+        found = self._object_entries(query, position)
+        if not (query.folders and self.folders):
+            return found
+        folders = [
+            name
+            for name in self.folders_in(query.prefix)
+            if name.count("/", len(query.prefix)) == 1
+            and name >= max(query.start, position[0])
+            and not (query.end and name >= query.end)
+        ]
+        merged = heapq.merge(found, folders, key=_position)
+        return (next(equal) for _, equal in groupby(merged, key=_position))
+
+    def _object_entries(self, query: Query, position: tuple[str, int]) -> Iterator[Object | str]:
         index = bisect_left(self.names, max(query.prefix, query.start, position[0]))
         while index < len(self.names):
             name = self.names[index]
@@ -144,6 +195,10 @@ class Bucket:
                 yield folder
                 size = len(folder)
                 index = bisect_left(self.names, True, index, key=lambda n: n[:size] > name[:size])
+
+
+def folders_above(name: str) -> list[str]:
+    return [name[: index + 1] for index, character in enumerate(name) if character == "/"]
 
 
 def check_name(name: str) -> None:
@@ -172,6 +227,8 @@ class Store:
     def create_bucket(self, bucket: Bucket) -> Bucket:
         if not _BUCKET_NAME.fullmatch(bucket.name):
             raise Refusal(400, f"Invalid bucket name: {bucket.name!r}")
+        if bucket.hierarchical and bucket.versioning:
+            raise Refusal(400, "A hierarchical bucket does not support versioning.")
         with self.lock:
             if self.buckets.setdefault(bucket.name, bucket) is not bucket:
                 raise Refusal(409, f"You already own the bucket {bucket.name}.")
@@ -179,7 +236,7 @@ class Store:
 
     def delete_bucket(self, name: str) -> None:
         with self.lock:
-            if self.bucket(name).names:
+            if self.bucket(name).names or self.bucket(name).folders:
                 raise Refusal(409, "The bucket you tried to delete is not empty.")
             del self.buckets[name]
 
@@ -210,6 +267,13 @@ class Store:
         with self.lock:
             self.admit(target)
             bucket = self.bucket(target.bucket)
+            live = bucket.live(target.name)
+            interval = bucket.write_interval if target.rate_limited else 0.0
+            if live and 0 <= time.time() - live.generation / 1e6 < interval:
+                path = f"{bucket.name}/{target.name}"
+                raise Refusal(429, f"The object {path} exceeded the rate limit for mutations.")
+            if bucket.hierarchical:
+                bucket.add_folders(target.name)
             self._generation = generation = max(self._generation + 1, time.time_ns() // 1000)
             now = generation / 1e6
             item = Object(
@@ -218,7 +282,7 @@ class Store:
             if target.name not in bucket.generations:
                 insort(bucket.names, target.name)
             history = bucket.generations.setdefault(target.name, [])
-            if bucket.live(target.name):
+            if live:
                 history[-1:] = [replace(history[-1], deleted=now)] if bucket.versioning else []
             history.append(item)
             return item
@@ -260,10 +324,13 @@ class Store:
         return Page(objects, prefixes, None)
 
 
-def _token_at(entry: Object | str) -> str:
+def _position(entry: Object | str) -> tuple[str, int]:
     # A prefix comes after every generation of the object of the same name.
-    position = [entry, 1 << 63] if isinstance(entry, str) else [entry.name, entry.generation]
-    return base64.b64encode(json.dumps(position).encode()).decode()
+    return (entry, 1 << 63) if isinstance(entry, str) else (entry.name, entry.generation)
+
+
+def _token_at(entry: Object | str) -> str:
+    return base64.b64encode(json.dumps(_position(entry)).encode()).decode()
 
 
 def _read_token(token: str) -> tuple[str, int]:

@@ -142,8 +142,9 @@ def _finish(call: Call, session: Resumable) -> Reply:
         content.verify(session.claimed)
         content.verify(claimed_hashes(call.request.headers))
         item = call.state.store.write(session.target, content)
-    except Refusal:
-        del call.state.resumables[call.request.query["upload_id"]]
+    except Refusal as refusal:
+        if refusal.status != 429:  # A throttled session can still be finished.
+            del call.state.resumables[call.request.query["upload_id"]]
         raise
     session.chunks = []
     session.result = object_resource(item, call.state.url)
