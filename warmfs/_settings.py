@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from warmfs._util.memory import usable_memory
+from warmfs._util.spelling import suggestion, warn_caller
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -124,6 +125,21 @@ def variable(name: str) -> str:
     return f"WARMFS_{name.upper()}"
 
 
+SETTINGS = tuple(_PARSERS)
+VARIABLES = (*map(variable, SETTINGS),)
+"""Every `WARMFS_` variable. One that is read elsewhere must be added here, or it is warned of."""
+
+
+def _warn_of_unknown(environment: Mapping[str, str]) -> None:
+    prefix = variable("")
+    for name in sorted(name for name in environment if name.startswith(prefix)):
+        if name not in VARIABLES and environment[name].strip():
+            # The prefix is left out, since it would make every name look near to every other.
+            advice = suggestion(name, VARIABLES, ignoring=prefix)
+            advice = advice or f" The variables are {', '.join(VARIABLES)}."
+            warn_caller(f"{name} is not a variable of warmfs, and is ignored.{advice}")
+
+
 def parse(label: str, parser: _Parser, value: object) -> Any:
     """`parser(value)`, with the setting's name in the error."""
     try:
@@ -136,6 +152,7 @@ def load(chosen: Mapping[str, object], environment: Mapping[str, str]) -> Settin
     """Each setting from `chosen`, else our variable, else TensorFlow's, else its default."""
     if unknown := sorted(chosen.keys() - _PARSERS.keys()):
         raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(_PARSERS)}")
+    _warn_of_unknown(environment)
     values = {}
     for name, parser in _PARSERS.items():
         if chosen.get(name) is not None:

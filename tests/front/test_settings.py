@@ -5,6 +5,7 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, run_script
+from warmfs import _settings
 
 GIB = 1 << 30
 
@@ -99,3 +100,17 @@ def test_stats_say_whether_the_cache_helps(server, fs):
     assert "75% (12 hits, 4 misses" in str(stats)
     assert json.loads(json.dumps(stats.as_dict()))["backends"]["gs"]["hits"] == 12
     assert warmfs.stats().hits == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("WARMFS_SHARE", "Did you mean 'WARMFS_SHARED'"),
+        ("WARMFS_MAXBYTES", "Did you mean 'WARMFS_MAX_BYTES'"),
+        ("WARMFS_CACHE_TIMEOUT", "The variables are .*WARMFS_STAT_MAX_AGE"),
+    ],
+)
+def test_an_unknown_variable_warns(name, advice):
+    with pytest.warns(UserWarning, match=f"{name} is not a variable.*{advice}") as caught:
+        _settings.load({}, {name: "1", "WARMFS_SHARED": "0", "OTHER": "1"})
+    assert len(caught) == 1
