@@ -419,3 +419,43 @@ def test_the_xml_apis_word_for_an_expired_token(server, account):
     server.inject(Fault(kind="multipart_part", status=400, code="ExpiredToken", times=1))
     write(connect(server, token=account), "b/n", bytes(9 << 20))
     assert kinds(server).count("token") == 2
+
+
+@pytest.mark.parametrize("moment", ["import", "request"])
+def test_a_signal_handler_can_write_during_a_refresh(server, key_file, moment):
+    script = """
+        import os, signal, sys, threading, warmfs
+        key, url, bundle, moment = sys.argv[1:]
+        fs = warmfs.filesystem("gs", token=key, endpoint_url=url, ca_bundle=bundle)
+        entered, pending = threading.Lock(), [True]
+        entered.acquire()
+
+        def save(*_):
+            entered.release()
+            fs.pipe_file("b/saved", b"checkpoint")
+
+        def interrupt(event, arguments):
+            importing = event == "import" and arguments[0] == "google.oauth2"
+            due = importing if moment == "import" else event == "http.client.connect"
+            if due and pending and pending.pop():
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                assert entered.acquire(timeout=30)
+
+        signal.signal(signal.SIGUSR1, save)
+        sys.addaudithook(interrupt)
+        print(fs.size("b/k"))
+    """
+    server.grant(EMAIL, "b", "get", "create")
+    assert run_script(script, key_file, server.url, server.ca_file, moment) == "7\n"
+    assert server.get("b", "saved") == b"checkpoint"
+
+
+def test_an_interrupt_before_a_refresh_starts_leaves_it_to_the_next(server, account, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    backend = connect(server, token=account)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("warmfs.filesystems.gcs._auth.start_thread", interrupted)
+        backend.stat("b/k")
+    assert (backend.stat("b/k").size, kinds(server)) == (7, ["token", "stat"])

@@ -289,5 +289,30 @@ class Backend:
         """
         raise self._unsupported("metadata")
 
+    # Private traits of the built-in backends. The defaults suit a store that lacks the feature.
+
+    def _has_directory(self, path: str) -> bool | None:
+        """Whether a directory that is not real exists. None leaves that to a listing of it."""
+        return None
+
+    def _directory_details(self, path: str) -> Mapping[str, Any]:
+        """The `details` of a directory that exists only through the names below it."""
+        return {}
+
+    def _list_folders(self, path: str) -> Sequence[FileStat]:
+        """The directories at and below `path` that are stored, but that a recursive `list` omits.
+
+        They outlive their files, until `remove_directory` is called.
+        """
+        return ()
+
+    def _move(self, source: FileStat, target: WriteRequest) -> bool:
+        """Move that version of a file, or a whole directory to a new name, atomically.
+
+        This is for stores that can do so only sometimes, and so lack RENAME. False means that
+        nothing has moved, and warmfs then copies and deletes.
+        """
+        return False
+
     def _unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"{what} is unsupported by {type(self).__name__}")

@@ -9,9 +9,10 @@ from dataclasses import replace
 from warmfs._util.checksums import CRCS, crc32c
 from warmfs.errors import FileChangedError, TransientError, changed
 from warmfs.filesystems._parts import Part
-from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited
+from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited, may_have_landed
 from warmfs.filesystems.gcs._download import Downloader
 from warmfs.filesystems.gcs._options import Attributes
+from warmfs.filesystems.gcs._replies import found_object, is_missing_bucket
 from warmfs.filesystems.gcs._resources import (
     APPEND_LOG,
     Resource,
@@ -58,17 +59,22 @@ class AppendUpload:
         self._name = secrets.token_hex(8)
         self._temporary = f"{target.path.rpartition('/')[0]}/.warmfs-append-{self._name}"
         self._upload: ObjectUpload | None = None
+        self.result: FileStat | None = None
 
     def put(self, part: Part) -> None:
         base = self._client.retry.call(self._base)
-        if base is not None and not part.size:
-            return
         if base is None:
             with suppress(FileExistsError):
                 attributes = self._target.attributes.typed(self._target.path)
                 target = replace(self._target, attributes=attributes, generation=ABSENT)
-                return ObjectUpload(target).put(part)
-            return self.put(part)
+                creation = ObjectUpload(target)
+                creation.put(part)
+                self.result = creation.result
+                return
+            base = self._client.retry.call(self._base)
+        if base is not None and not part.size:
+            self.result = object_stat(self._target.path, base)
+            return
         upload = self._stage(base)
         self._append(lambda: upload.put(part), part.size, part.crc)
 
@@ -91,9 +97,9 @@ class AppendUpload:
 
     def _look(self) -> Resource | None:
         response = self._client.look_up(self._target.path)
-        return (
-            None if response.status == 404 else self._client.resource(response, self._target.path)
-        )
+        if response.status == 404 and not is_missing_bucket(response):
+            return None
+        return found_object(self._client, response, self._target.path)
 
     def _base(self) -> Resource | None:
         return self._required(self._look())
@@ -105,7 +111,7 @@ class AppendUpload:
 
     def _key(self, base: Resource | None) -> str | None:
         """An append must not move the file to another encryption key unasked."""
-        current = (base or {}).get("kmsKeyName", "").partition("/cryptoKeyVersions/")[0]
+        current = str((base or {}).get("kmsKeyName") or "").partition("/cryptoKeyVersions/")[0]
         return self._target.attributes.kms_key_name or current or None
 
     def _stage(self, base: Resource | None) -> ObjectUpload:
@@ -121,12 +127,19 @@ class AppendUpload:
         def attempt() -> None:
             base = self._look()
             if any(self._won(earlier, base, size, crc) for earlier in unanswered):
+                if base and "".join(_entries(base)[-1:]).endswith(f":{self._name}"):
+                    self.result = object_stat(self._target.path, base)
                 return
             unanswered[:] = [old for old in unanswered if _generation(old) == _generation(base)]
             unanswered.append(self._required(base))
-            applied = self._compose(base, size, crc)
+            try:
+                self.result = self._compose(base, size, crc)
+            except TransientError as error:
+                if not may_have_landed(error):
+                    unanswered.pop()
+                raise
             unanswered.pop()
-            if not applied:
+            if self.result is None:
                 raise TransientError(f"another writer got to {self._target.path!r} first")
 
         try:
@@ -140,8 +153,8 @@ class AppendUpload:
             except OSError as error:
                 _log.warning("could not remove %r: %s", self._temporary, error)
 
-    def _compose(self, base: Resource | None, size: int, crc: int) -> bool:
-        """False if the object is no longer `base`."""
+    def _compose(self, base: Resource | None, size: int, crc: int) -> FileStat | None:
+        """The new object, or None if the current one is no longer `base`."""
         path, attributes = self._target.path, self._target.attributes
         sources = [{"name": split(self._temporary)[1]}]
         if base is None:
@@ -149,7 +162,7 @@ class AppendUpload:
         else:
             fields = inherited(base, attributes)
             sources.insert(0, {"name": split(path)[1], "generation": base["generation"]})
-            if "crc32c" in base:
+            if base.get("crc32c"):
                 whole = CRCS["crc32c"].combine(decode_crc(base["crc32c"]), crc, size)
                 fields["crc32c"] = encode_crc(whole)
         entries = [*_entries(base), f"{_generation(base)}:{self._name}"]
@@ -163,9 +176,8 @@ class AppendUpload:
         body = {"sourceObjects": sources, "destination": fields}
         response = self._client.send("POST", f"{object_route(path)}/compose", query, body)
         if response.status in (404, 409, 412):
-            return False
-        self._client.check(response, path)
-        return True
+            return None
+        return self._target.published(response)
 
     def _won(self, base: Resource | None, now: Resource | None, size: int, crc: int) -> bool:
         """Whether the unanswered attempt to extend `base` is part of what is there `now`."""
@@ -177,7 +189,7 @@ class AppendUpload:
         if any(entry.startswith(f"{_generation(base)}:") for entry in entries):
             return False
         # Another tool has dropped the log, or it has moved on. The bytes are the best evidence.
-        start, digest = int(base["size"]) if base else 0, _Digest()
+        start, digest = base["size"] if base else 0, _Digest()
         version = object_stat(self._target.path, now).version
         try:
             request = ReadRequest(self._target.path, start, start + size, version)
@@ -189,7 +201,7 @@ class AppendUpload:
 
 def _note(metadata: dict[str, str], entries: list[str]) -> None:
     """Add as many of the latest entries as the user's own metadata leaves room for."""
-    taken = sum(len(f"{key}{value}".encode()) for key, value in metadata.items())
+    taken = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in metadata.items())
     while entries and taken + len(APPEND_LOG + " ".join(entries)) > _METADATA_BYTES:
         entries = entries[1:]
     if entries:

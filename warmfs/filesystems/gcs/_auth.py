@@ -1,16 +1,25 @@
-"""Access tokens: fetched on first use, and renewed by one thread for all."""
+"""Access tokens: fetched on first use, and renewed once for all threads.
+
+A refresh runs on a thread of its own, and callers only wait for it. So a signal handler never finds
+its own thread in the middle of one, or of importing Google's libraries, and an interrupt leaves
+nothing locked.
+"""
 
 import copy
 import logging
 import math
 import os
-import threading
+import sys
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC
+from functools import partial
 from typing import Any, NamedTuple
 
 from warmfs._util.fork import reset_after_fork
+from warmfs._util.pool import Task, start_thread
+from warmfs._util.reentry import entry_point, is_reentered
+from warmfs.errors import TransientError
 from warmfs.filesystems.gcs._options import Options
 
 _log = logging.getLogger("warmfs.gcs")
@@ -18,6 +27,9 @@ _log = logging.getLogger("warmfs.gcs")
 # The metadata server hands out the same token until 300 s before its end.
 _EARLY_SECONDS = 225.0
 _PAUSE_SECONDS = 10.0
+# A refresh makes several requests, each with its own timeout, after an import that may be slow.
+_REFRESH_TIMEOUTS = 4
+_SHORTEST_WAIT_SECONDS = 30.0
 
 
 class _Token(NamedTuple):
@@ -36,7 +48,6 @@ class Authorizer:
         self._options = options
         self._clock = clock
         self._project = options.project
-        self._failure: OSError | None = None
         self.credentials: Any = None
         """google-auth's, once `headers` has been called."""
         match options.principal.kind:
@@ -50,13 +61,14 @@ class Authorizer:
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()  # Held while a token is fetched.
+        # The refreshes under way, by the `id` of the token that each replaces.
+        self._refreshes: dict[int, Task[_Token | OSError]] = {}
 
     def headers(self, seconds: float) -> Mapping[str, str]:
         """What a request must carry. Empty if it is anonymous."""
         token = self._token
         now = self._clock()
-        if now < token.renew_at or (now < token.expires_at and self._lock.locked()):
+        if now < token.renew_at or (now < token.expires_at and id(token) in self._refreshes):
             return token.headers
         return self._renew(token, seconds, rejected=False)
 
@@ -68,6 +80,11 @@ class Authorizer:
         if token.headers is not rejected:
             return token.headers
         return self._renew(token, seconds, rejected=True)
+
+    def refresh(self, seconds: float) -> None:
+        """Fetch a new token now, unless the caller is anonymous or gave the token itself."""
+        if self._options.principal.kind not in ("anonymous", "bearer"):
+            self._renew(self._token, seconds, rejected=True)
 
     @property
     def fell_back_to_anonymous(self) -> bool:
@@ -90,32 +107,47 @@ class Authorizer:
         return self._project
 
     def _ambient_project(self, seconds: float) -> str | None:
-        from warmfs.filesystems.gcs import _google_auth
-
         if not self.headers(seconds):
             return None
+        from warmfs.filesystems.gcs import _google_auth
+
         with _google_auth.token_requests(self._options, seconds) as request:
             return _google_auth.default_project(request)
 
     def _renew(self, old: _Token, seconds: float, rejected: bool) -> Mapping[str, str]:
-        earlier_failure = self._failure
-        with self._lock:
-            if self._token is not old:
-                return self._token.headers
-            if self._failure is not earlier_failure and self._failure is not None:
-                raise copy.copy(self._failure)  # It came while this thread was waiting.
-            try:
-                self._token = self._fetch(old, seconds)
-            except OSError as error:
-                now = self._clock()
-                if rejected or now >= old.expires_at:
-                    self._failure = copy.copy(error)
-                    raise
-                _log.warning("going on with the old token: %s", error)
-                self._token = old._replace(renew_at=min(now + _PAUSE_SECONDS, old.expires_at))
-            return self._token.headers
+        task = Task(partial(self._replace, old, seconds, rejected))
+        if not is_reentered():  # A finaliser may have interrupted the very refresh.
+            task = self._refreshes.setdefault(id(old), task)
+        # A task runs only once. Every waiter starts it, in case the first was interrupted before.
+        if sys.is_finalizing() or not start_thread("warmfs-token", task.run):
+            task.run()
+        if not task.wait(max(_REFRESH_TIMEOUTS * seconds, _SHORTEST_WAIT_SECONDS)):
+            outcome: _Token | OSError = TransientError("no Google access token came in time")
+        else:
+            outcome = task.result()
+        if isinstance(outcome, _Token):
+            return outcome.headers
+        error = copy.copy(outcome)  # Each waiter needs a traceback of its own.
+        if isinstance(error, TransientError):
+            error.sent = False  # The request that needed the token has not gone out.
+        raise error
 
-    def _fetch(self, old: _Token, seconds: float) -> _Token:
+    @entry_point
+    def _replace(self, old: _Token, seconds: float, rejected: bool) -> _Token | OSError:
+        try:
+            if self._token is old:
+                self._token = self._fetch(old, seconds, rejected)
+        except OSError as error:
+            now = self._clock()
+            if rejected or now >= old.expires_at:
+                return error
+            _log.warning("going on with the old token: %s", error)
+            self._token = old._replace(renew_at=min(now + _PAUSE_SECONDS, old.expires_at))
+        finally:
+            self._refreshes.pop(id(old), None)
+        return self._token
+
+    def _fetch(self, old: _Token, seconds: float, rejected: bool) -> _Token:
         from warmfs.filesystems.gcs import _google_auth
 
         try:
@@ -125,7 +157,9 @@ class Authorizer:
                 if self.credentials is None:
                     return _anonymous()
                 # The user's own object may have been refreshed elsewhere.
-                if not self.credentials.valid or self._applied() == old.headers:
+                if not self.credentials.valid or (
+                    self._applied() == old.headers if old.headers else rejected
+                ):
                     self.credentials.refresh(request)
         except _google_auth.NoAccountError:
             if old.headers or not self._options.principal.optional:

@@ -3,31 +3,31 @@
 import errno
 import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from warmfs._util.checksums import CRCS
-from warmfs.errors import not_found, os_error
-from warmfs.filesystems._http import Response
-from warmfs.filesystems._parts import EMPTY_PART, PartWriter
-from warmfs.filesystems.gcs import _changes
+from warmfs.errors import os_error
+from warmfs.filesystems._parts import EMPTY_PART
+from warmfs.filesystems.gcs import _changes, _listing
 from warmfs.filesystems.gcs._append import AppendUpload
 from warmfs.filesystems.gcs._batch import delete_batch
-from warmfs.filesystems.gcs._client import Client, Query
+from warmfs.filesystems.gcs._buckets import make_bucket
 from warmfs.filesystems.gcs._copy import Copy
 from warmfs.filesystems.gcs._download import Downloader
+from warmfs.filesystems.gcs._folders import Folders
+from warmfs.filesystems.gcs._move import move_object
 from warmfs.filesystems.gcs._options import Attributes, parse_options
+from warmfs.filesystems.gcs._replies import CheckingClient, acknowledged
 from warmfs.filesystems.gcs._resources import (
     bucket_route,
     bucket_stat,
-    escape,
+    directory_details,
     object_route,
     object_stat,
     split,
 )
 from warmfs.filesystems.gcs._target import Target, check_name
-from warmfs.filesystems.gcs._upload import ObjectUpload, put_object
+from warmfs.filesystems.gcs._upload import ObjectUpload, ObjectWriter, put_object
 from warmfs.plugins import (
     Backend,
     Capability,
@@ -36,11 +36,9 @@ from warmfs.plugins import (
     Page,
     ReadRequest,
     Sink,
-    Writer,
     WriteRequest,
 )
 
-_LARGEST_PAGE = 1000
 _REVISION = re.compile(r"([^/]+/.+)(?:#|\?generation=)([0-9]+)", re.DOTALL)
 
 
@@ -57,15 +55,15 @@ class GCSBackend(Backend):
         | Capability.SIGN
         | Capability.METADATA
     )
-    writer_class = PartWriter
+    writer_class = ObjectWriter
     _has_buckets = True
     _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(options)
-        self._client = Client(self._options, lambda: self.retry)
+        self._client = CheckingClient(self._options, lambda: self.retry)
         self._downloader = Downloader(self._client)
-        self._hierarchical: dict[str, bool] = {}
+        self._folders = Folders(self._client)
         self._identity: str | None = None
 
     def endpoint(self) -> str:
@@ -83,6 +81,40 @@ class GCSBackend(Backend):
         project = options.project if payer is True or options.principal.kind == "saved" else None
         return json.dumps([options.principal.identity(), options.access, payer, project])
 
+    def project(self) -> str:
+        """The project that was given, or else the one that is found, or "".
+
+        Finding it may fetch a token.
+        """
+        client = self._client
+        return self.retry.call(lambda: client.authorizer.project(client.patience))
+
+    def credentials(self) -> Any:
+        """The google-auth `Credentials` that requests carry, with a current token."""
+        client = self._client
+        headers = self.retry.call(lambda: client.authorizer.headers(client.patience))
+        if headers and client.authorizer.credentials is not None:
+            return client.authorizer.credentials
+        from warmfs.filesystems.gcs._google_auth import fixed_credentials
+
+        return fixed_credentials(self._options)
+
+    def refresh_credentials(self) -> None:
+        """Fetch a new access token now. Does nothing where there is no way to get one."""
+        client = self._client
+        self.retry.call(lambda: client.authorizer.refresh(client.patience))
+
+    def official_client(self) -> Any:
+        """A new google-cloud-storage `Client` with the same credentials, project and endpoint.
+
+        It also has the same payer, proxy and certificate authorities. warmfs's caches do not see
+        the changes that it makes.
+        """
+        credentials, project = self.credentials(), self.project()
+        from warmfs.filesystems.gcs._google_auth import storage_client
+
+        return storage_client(self._options, credentials, project, self._client.payer())
+
     @classmethod
     def split_revision(cls, path: str) -> tuple[str, str | None]:
         match = _REVISION.fullmatch(path)
@@ -97,45 +129,28 @@ class GCSBackend(Backend):
             # Few who use a bucket may read its settings. A missing one is a 404 to everybody.
             anonymous = not client.authorizer.headers(client.patience)
             if response.status != 403 and not (response.status == 401 and anonymous):
-                return bucket_stat(client.resource(response, path))
-        return FileStat(path, is_dir=True)
+                return bucket_stat(path, client.resource(response, path))
+        return FileStat(path, is_dir=True, details=self._directory_details(path))
 
     def list(self, request: ListRequest) -> Page:
-        query: dict[str, str | int | None] = {
-            "pageToken": request.token,
-            "maxResults": request.limit and min(request.limit, _LARGEST_PAGE),
-            "prettyPrint": "false",
-        }
-        if not request.path:
-            return self._list_buckets(request, query)
-        bucket, slash, key = request.path.partition("/")
-        query["prefix"] = key + slash + request.prefix or None
-        if not request.recursive:
-            # Empty folders of a hierarchical bucket show only on request.
-            query |= {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
-        response = self._client.send("GET", f"{bucket_route(bucket)}/o", query)
-        if response.status == 404 and request.token is None:
-            return Page([])
-        page = self._client.resource(response, request.path)
-        entries = []
-        folders = list(page.get("prefixes") or ())
-        for item in page.get("items") or ():
-            if item["name"].endswith("/"):
-                folders.append(item["name"])
-            else:
-                entries.append(object_stat(f"{bucket}/{item['name']}", item))
-        entries += [
-            FileStat(f"{bucket}/{name[:-1]}", is_dir=True) for name in dict.fromkeys(folders)
-        ]
-        return Page(entries, page.get("nextPageToken") or None)
+        return _listing.list_page(self._client, request)
 
-    def _list_buckets(self, request: ListRequest, query: Query) -> Page:
-        if request.recursive:
-            raise OSError(errno.EINVAL, "name a bucket to list recursively")
-        project = self._client.project("listing buckets")
-        query = {**query, "project": project, "prefix": request.prefix or None}
-        page = self._client.resource(self._client.send("GET", "/storage/v1/b", query), "")
-        return Page([*map(bucket_stat, page.get("items") or ())], page.get("nextPageToken") or None)
+    def list_versions(self, path: str, recursive: bool = False) -> Iterator[FileStat]:
+        """Every kept generation of the file `path`, or of the files in the directory `path`.
+
+        `details` holds the `generation`, and `IsLatest` for the live one. Without `recursive`,
+        subdirectories are entries too. Failed requests are repeated here.
+        """
+        return _listing.list_versions(self._client, path, recursive)
+
+    def _has_directory(self, path: str) -> bool | None:
+        return _listing.has_directory(self._client, path) if "/" in path else None
+
+    def _directory_details(self, path: str) -> Mapping[str, Any]:
+        return directory_details(split(path)[0]) if path else {}
+
+    def _list_folders(self, path: str) -> Sequence[FileStat]:
+        return self._folders.find(path)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         if "/" not in request.path:
@@ -143,21 +158,31 @@ class GCSBackend(Backend):
             raise os_error(errno.EISDIR, request.path)
         self._downloader.read(request, sink)
 
-    def open_writer(self, request: WriteRequest) -> Writer:
+    def open_writer(self, request: WriteRequest) -> ObjectWriter:
         attributes, generation = self._terms(request)
         if request.mode == "append":
             target = Target(self._client, request.path, attributes, generation)
-            return PartWriter(AppendUpload(target), CRCS["crc32c"])
+            return ObjectWriter(AppendUpload(target))
         target = Target(self._client, request.path, attributes.typed(request.path), generation)
-        return PartWriter(ObjectUpload(target), CRCS["crc32c"])
+        return ObjectWriter(ObjectUpload(target))
 
     def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
         Copy(source, revision, Target(self._client, target.path, *self._terms(target))).run()
 
+    def _move(self, source: FileStat, target: WriteRequest) -> bool:
+        if split(source.path)[0] != split(target.path)[0] or "/" not in target.path:
+            return False
+        attributes, generation = self._terms(target)
+        if attributes.fields or attributes.acl or attributes.kms_key_name:
+            return False  # Only a copy can give a file other attributes, or another key.
+        if source.is_dir:
+            return self._folders.rename(source.path, target.path)
+        return move_object(source, Target(self._client, target.path, attributes, generation))
+
     def _terms(self, request: WriteRequest) -> tuple[Attributes, str | None]:
         """What a write sets, and the generation that it requires."""
         check_name(request.path)
-        attributes = Attributes.parse(request.options, self._options.kms_key_name)
+        attributes = Attributes.parse(request.options, self._options)
         if request.mode == "create":
             return attributes, _changes.ABSENT
         if request.if_version is None:
@@ -172,7 +197,8 @@ class GCSBackend(Backend):
 
     def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
         if "/" not in path:
-            return self._make_bucket(path, options)
+            self._folders.forget(path)
+            return make_bucket(self._client, path, options)
         check_name(f"{path}/")
         attributes = Attributes({}, kms_key_name=self._options.kms_key_name).typed("")
         try:
@@ -180,72 +206,17 @@ class GCSBackend(Backend):
         except FileExistsError:
             raise os_error(errno.EEXIST, path) from None
 
-    def _make_bucket(self, name: str, options: Mapping[str, Any]) -> None:
-        if not name:
-            raise os_error(errno.EEXIST, name)
-        client = self._client
-        rest = {key: value for key, value in options.items() if value is not None}
-        query = {
-            "project": client.project("creating a bucket"),
-            "predefinedAcl": rest.pop("acl", None),
-            "predefinedDefaultObjectAcl": rest.pop("default_acl", None),
-            "enableObjectRetention": "true" if rest.pop("enable_object_retention", 0) else None,
-        }
-        fields = {
-            "name": name,
-            "location": rest.pop("location", self._options.default_location),
-            "versioning": {"enabled": True} if rest.pop("enable_versioning", 0) else None,
-            "iamConfiguration": rest.pop("iam_configuration", None),
-        }
-        if fields["iamConfiguration"]:  # As in gcsfs: uniform access would refuse an ACL.
-            query |= {"predefinedAcl": None, "predefinedDefaultObjectAcl": None}
-        # As in gcsfs, the remaining keywords are fields of the bucket resource.
-        body = {**rest, **{key: value for key, value in fields.items() if value is not None}}
-
-        def send() -> Response:
-            response = client.send("POST", "/storage/v1/b", query, body)
-            if response.status == 409 and b"not available" in response.body:
-                raise OSError(errno.EEXIST, "someone else has a bucket of this name", name)
-            return response
-
-        response = _changes.repeat(client, send, own_work=409)
-        if response is not None:
-            if response.status == 409:
-                raise os_error(errno.EEXIST, name)
-            client.check(response, name)
-
     def remove_directory(self, path: str) -> None:
         if "/" not in path:
-            return self._remove_container(bucket_route(path), path)
-        found = False
-        with suppress(FileNotFoundError):
-            _changes.delete(self._client, f"{path}/")
-            found = True
-        if self._is_hierarchical(split(path)[0]):
-            with suppress(FileNotFoundError):
-                folder = escape(f"{split(path)[1]}/", path)
-                self._remove_container(f"{bucket_route(path)}/folders/{folder}", path)
-                found = True
-        if not found:
-            raise not_found(path)
-
-    def _remove_container(self, route: str, path: str) -> None:
-        client = self._client
-        response = _changes.repeat(client, lambda: client.send("DELETE", route), own_work=404)
-        if response is not None:
-            if response.status == 409:
-                raise os_error(errno.ENOTEMPTY, path)
-            client.check(response, path)
-
-    def _is_hierarchical(self, bucket: str) -> bool:
-        if bucket not in self._hierarchical:
-            client, route = self._client, f"{bucket_route(bucket)}/storageLayout"
-            response = self.retry.call(lambda: client.send("GET", route))
-            layout = client.resource(response, bucket) if response.ok else {}
-            self._hierarchical[bucket] = bool(
-                layout.get("hierarchicalNamespace", {}).get("enabled")
-            )
-        return self._hierarchical[bucket]
+            self._folders.forget(path)
+            _changes.delete_container(self._client, bucket_route(path), path)
+        elif self._folders.exist_in(path):
+            self._folders.remove(path)
+        else:
+            try:
+                _changes.delete(self._client, f"{path}/")
+            except FileNotFoundError as error:
+                raise OSError(errno.ENOENT, error.strerror, path) from None
 
     def sign(self, path: str, seconds: int, options: Mapping[str, Any]) -> str:
         from warmfs.filesystems.gcs._google_auth import signed_url
@@ -270,4 +241,5 @@ class GCSBackend(Backend):
             fields["metadata"] = metadata
         query = {"predefinedAcl": attributes.acl}
         response = self._client.send("PATCH", object_route(path), query, fields)
-        self._client.check(_changes.unconflicted(response, path), path)
+        resource = self._client.resource(_changes.unconflicted(response, path), path)
+        acknowledged(self._client, resource, path)

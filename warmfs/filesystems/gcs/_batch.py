@@ -75,7 +75,7 @@ def _send_batch(client: Client, tokens: Mapping[str, str]) -> dict[int, Response
         return None
     replies = {}
     for part in response.body.split(b"--" + divider[1].encode()):
-        index = re.search(rb"(?im)^content-id:.*delete\+(\d+)", part)
+        index = re.search(rb"(?im)^content-id:.*delete\+(\d{1,3})\b", part)
         status = re.search(rb"(?m)^HTTP/1\.[01] (\d{3})", part)
         if index and status:
             content = re.split(rb"\r?\n\r?\n", part[status.end() :], maxsplit=1)[-1]

@@ -11,6 +11,7 @@ from warmfs.errors import TransientError, changed, os_error
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._options import FIXED_KEYS, Attributes
+from warmfs.filesystems.gcs._replies import check_deleted, found_object
 from warmfs.filesystems.gcs._resources import (
     APPEND_LOG,
     Resource,
@@ -53,9 +54,8 @@ def sight(client: Client, path: str, began: float) -> Sighting:
     response = client.look_up(path)
     if response.status == 404:
         return Sighting(None)
-    resource = client.resource(response, path)
-    resource["size"] = int(resource["size"])
-    if "timeCreated" not in resource:
+    resource = found_object(client, response, path)
+    if not resource.get("timeCreated"):
         return Sighting(resource)
     now = header_time(response, "date") or datetime.now(UTC)
     age = (now - parse_time(resource["timeCreated"])).total_seconds()
@@ -64,6 +64,11 @@ def sight(client: Client, path: str, began: float) -> Sighting:
         maybe_since=age <= time.monotonic() - began + _CLOCK_SLACK_SECONDS,
         surely_since=-_CLOCK_SLACK_SECONDS < age < elapsed_before - _CLOCK_SLACK_SECONDS,
     )
+
+
+def may_have_landed(error: TransientError) -> bool:
+    """False for a request that was never sent, or that the store turned away unread."""
+    return error.sent and error.status != 429
 
 
 def apply_once(
@@ -77,8 +82,8 @@ def apply_once(
 
     `send` gets the generation to require and headers to add. After a failure the object is looked
     at first, and the next attempt may replace only what was seen. If someone else has surely
-    written it meanwhile, theirs stands as the later change. A 429 or 409 has changed nothing, so
-    after those alone the request is simply repeated.
+    written it meanwhile, theirs stands as the later change. A 429, a 409 and a request that was
+    never sent have changed nothing, so after those alone the request is simply repeated.
     """
     headers = {"X-Goog-Gcs-Idempotency-Token": str(uuid.uuid4())}
     began = time.monotonic()
@@ -100,7 +105,7 @@ def apply_once(
         try:
             response = send(required, headers)
         except TransientError as error:
-            in_doubt |= error.status != 429
+            in_doubt |= may_have_landed(error)
             raise
         if unconflicted(response, path).status == 412:
             if required != generation:
@@ -135,22 +140,34 @@ def delete(client: Client, path: str, revision: str | None = None) -> None:
     if revision is None:
         response = apply_once(client, path, send, lambda seen: seen.resource is None)
     else:
-        response = repeat(client, lambda: send(None, {}), own_work=404)
+        reply, in_doubt = repeat(client, lambda: send(None, {}))
+        response = None if in_doubt and reply.status == 404 else reply
     if response is not None:
-        client.check(response, path)
+        check_deleted(client, response, object_route(path), {"generation": revision}, path)
 
 
-def repeat(client: Client, send: Callable[[], Response], own_work: int) -> Response | None:
-    """Return the reply, or None if a later attempt gets the status that an earlier one causes."""
-    attempts = 0
+def delete_container(client: Client, route: str, path: str) -> None:
+    """Delete an empty bucket or folder."""
+    response, in_doubt = repeat(client, lambda: client.send("DELETE", route))
+    if response.status == 409:
+        raise os_error(errno.ENOTEMPTY, path)
+    if not (in_doubt and response.status == 404):
+        check_deleted(client, response, route, {}, path)
 
-    def attempt() -> Response | None:
-        nonlocal attempts
-        attempts += 1
-        response = send()
-        return None if attempts > 1 and response.status == own_work else response
 
-    return client.retry.call(attempt)
+def repeat(client: Client, send: Callable[[], Response]) -> tuple[Response, bool]:
+    """The reply, and whether an earlier attempt may have landed and so be the cause of it."""
+    in_doubt = False
+
+    def attempt() -> Response:
+        nonlocal in_doubt
+        try:
+            return send()
+        except TransientError as error:
+            in_doubt |= may_have_landed(error)
+            raise
+
+    return client.retry.call(attempt), in_doubt
 
 
 def find_generation(client: Client, path: str, version: str) -> str:
@@ -158,8 +175,8 @@ def find_generation(client: Client, path: str, version: str) -> str:
     generation = generation_of(version)
     if generation is None:
         response = client.retry.call(lambda: client.look_up(path))
-        found = {} if response.status == 404 else client.resource(response, path)
-        generation = str(found["generation"]) if int(found.get("size", -1)) == 0 else ""
+        found = {} if response.status == 404 else found_object(client, response, path)
+        generation = str(found["generation"]) if found.get("size") == 0 else ""
     if not generation.isdecimal():
         raise changed(path)
     return generation

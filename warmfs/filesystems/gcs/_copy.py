@@ -5,8 +5,15 @@ from collections.abc import Mapping
 
 from warmfs.errors import TransientError, changed
 from warmfs.filesystems._http import Response
-from warmfs.filesystems.gcs._changes import Sighting, apply_once, find_generation, inherited
-from warmfs.filesystems.gcs._resources import Resource, encode_crc, object_route
+from warmfs.filesystems.gcs._changes import (
+    Sighting,
+    apply_once,
+    find_generation,
+    inherited,
+    may_have_landed,
+)
+from warmfs.filesystems.gcs._replies import acknowledged, found_object, not_acknowledged
+from warmfs.filesystems.gcs._resources import Resource, encode_crc, is_text, object_route
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
 
@@ -14,6 +21,7 @@ from warmfs.plugins import FileStat
 # be so for longer than a request waits. A multiple of 1 MiB.
 _STEP_BYTES = 256 * 1024 * 1024
 _MAX_EXPIRIES = 3
+_MAX_RESTARTS = 32
 
 
 class Copy:
@@ -27,7 +35,10 @@ class Copy:
         self._query: dict[str, str | None] = {}
         self._token: str | None = None
         self._unanswered = False
-        self._expiries = 0
+        self._expiries = self._restarts = 0
+        self._tokens: set[str] = set()
+        self._copied = 0
+        self._advanced = self._client.retry.clock()
 
     def run(self) -> None:
         client, target = self._client, self._target
@@ -41,13 +52,32 @@ class Copy:
                 self._look_at_source()  # Or else it is the target's bucket that is missing.
             target.check(response)
             progress = client.resource(response, target.path)
-            if progress.get("done"):
+            if progress.get("done") is True:
+                acknowledged(client, progress.get("resource"), target.path)
                 return
-            self._token = progress["rewriteToken"]
+            self._token = self._next_token(progress)
+
+    def _next_token(self, progress: Resource) -> str:
+        """Raises for a copy that would never end."""
+        path, retry, token = self._target.path, self._client.retry, progress.get("rewriteToken")
+        if not is_text(token):
+            raise not_acknowledged(self._client, path)
+        count = str(progress.get("totalBytesRewritten"))[:20]
+        copied = min(int(count), self._source.size) if count.isdecimal() else 0
+        if copied > self._copied:
+            self._copied, self._advanced = copied, retry.clock()
+        elif token in self._tokens:
+            message = "the store repeated a rewrite token, so the copy would never end"
+            raise OSError(errno.EPROTO, message, path)
+        elif retry.clock() - self._advanced > retry.deadline:
+            raise TimeoutError(f"the copy to {path!r} made no progress for {retry.deadline:g} s")
+        self._tokens.add(token)
+        return token
 
     def _step(self, generation: str | None, headers: Mapping[str, str]) -> Response:
         path, attributes = self._target.path, self._target.attributes
         if self._token is None:
+            self._tokens, self._copied, self._advanced = set(), 0, self._client.retry.clock()
             self._query = {
                 "sourceGeneration": self._generation,
                 "ifGenerationMatch": generation,
@@ -58,17 +88,21 @@ class Copy:
         route = f"{object_route(self._source.path)}/rewriteTo"
         route += object_route(path).removeprefix("/storage/v1")
         query = {**self._query, "rewriteToken": self._token}
-        repeated, self._unanswered = self._unanswered, True
         work = min(self._source.size, _STEP_BYTES)
-        response = self._client.send("POST", route, query, self._fields, headers, work)
-        self._unanswered = False
+        try:
+            response = self._client.send("POST", route, query, self._fields, headers, work)
+        except TransientError as error:
+            self._unanswered |= may_have_landed(error)
+            raise
+        repeated, self._unanswered = self._unanswered, False
         if self._token is None or response.ok:
             return response
         self._expiries += response.status == 410
-        if self._expiries > _MAX_EXPIRIES:
+        if self._expiries > _MAX_EXPIRIES or self._restarts >= _MAX_RESTARTS:
             raise OSError(errno.EIO, "the store keeps dropping the copy", path)
         if repeated or response.status in (410, 412):
             self._token = None
+            self._restarts += 1
             raise TransientError(f"the copy to {path!r} has to start again")
         return response
 
@@ -83,4 +117,4 @@ class Copy:
         response = client.retry.call(lambda: client.look_up(path, self._generation))
         if response.status == 404:
             raise changed(path)
-        return client.resource(response, path)
+        return found_object(client, response, path)

@@ -1,5 +1,6 @@
 """Everything that needs Google's libraries, which are slow to import."""
 
+import errno
 import os
 import pickle
 from collections.abc import Iterator, Mapping
@@ -11,8 +12,8 @@ import google.auth
 import requests
 from google.auth import compute_engine, exceptions
 from google.auth.compute_engine import _metadata
-from google.auth.credentials import Signing
-from google.auth.transport.requests import Request
+from google.auth.credentials import AnonymousCredentials, Signing
+from google.auth.transport.requests import AuthorizedSession, Request
 from google.oauth2 import credentials as user
 from google.oauth2 import service_account
 
@@ -24,6 +25,7 @@ from warmfs.filesystems.gcs._principal import LOG_IN
 # google-auth looks for the metadata server for 12 s. Off Google Cloud, that is how long a user
 # without credentials would wait to be told.
 _PROBE_SECONDS = 2
+_CLIENT_TOKEN_SECONDS = 30.0
 
 
 class NoAccountError(PermissionError):
@@ -45,17 +47,22 @@ class _BoundedRequest(Request):
         return reply
 
 
+def _bounded(session: requests.Session, options: Options, seconds: float) -> _BoundedRequest:
+    request = _BoundedRequest(session)
+    request.seconds = seconds
+    request.settings = {
+        "verify": options.ca_bundle,
+        "proxies": {"https": options.proxy} if options.proxy else None,
+    }
+    return request
+
+
 @contextmanager
 def token_requests(options: Options, seconds: float) -> Iterator[Request]:
     """A transport for google-auth. Its errors leave the block as `OSError`s."""
     # A session of its own each time: refreshes are rare, and a kept one would cross a fork.
     with requests.Session() as session:
-        request = _BoundedRequest(session)
-        request.seconds = seconds
-        request.settings = {
-            "verify": options.ca_bundle,
-            "proxies": {"https": options.proxy} if options.proxy else None,
-        }
+        request = _bounded(session, options, seconds)
         try:
             yield request
         except exceptions.GoogleAuthError as error:
@@ -73,6 +80,12 @@ def token_requests(options: Options, seconds: float) -> Iterator[Request]:
             if error.retryable or unreachable or Response(request.status, {}).transient:
                 raise TransientError(message) from None
             raise PermissionError(f"{message.rstrip('.')}. {LOG_IN}") from None
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            if not request.status:
+                raise
+            # google-auth trusts the reply to have the right shape.
+            message = f"the token server's reply is malformed ({type(error).__name__})"
+            raise OSError(errno.EPROTO, message) from None
 
 
 def load_credentials(options: Options, request: Request) -> Any:
@@ -152,6 +165,42 @@ def default_project(request: Request) -> str | None:
     except exceptions.DefaultCredentialsError:
         return None
     return project
+
+
+class _Session(AuthorizedSession):
+    settings: dict[str, Any]
+    """For `requests`, which lets the environment override those of a session."""
+
+    def request(self, *args: Any, **kwargs: Any) -> Any:
+        return super().request(*args, **self.settings | kwargs)  # type: ignore[no-untyped-call]
+
+
+def fixed_credentials(options: Options) -> Any:
+    """Credentials for a caller who is anonymous, or who gave an access token."""
+    if options.principal.kind == "bearer":
+        return user.Credentials(options.principal.value)
+    return AnonymousCredentials()
+
+
+def storage_client(options: Options, credentials: Any, project: str, payer: str | None) -> Any:
+    from google.cloud import storage  # type: ignore[attr-defined,unused-ignore]
+
+    session = None
+    if options.ca_bundle or options.proxy:
+        token_request = _bounded(requests.Session(), options, _CLIENT_TOKEN_SECONDS)
+        session = _Session(credentials, auth_request=token_request)  # type: ignore[no-untyped-call]
+        proxies = dict.fromkeys(("http", "https"), options.proxy) if options.proxy else None
+        session.settings = {"verify": options.ca_bundle, "proxies": proxies}
+    return storage.Client(
+        project=project or None,
+        credentials=credentials,
+        _http=session,
+        client_options={
+            "api_endpoint": options.endpoint,
+            "universe_domain": credentials.universe_domain,
+        },
+        extra_headers={"x-goog-user-project": payer} if payer else {},
+    )
 
 
 def signed_url(

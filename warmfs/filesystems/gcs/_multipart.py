@@ -9,11 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from warmfs.errors import ChecksumError, TransientError
 from warmfs.filesystems._http import Body, Response
 from warmfs.filesystems._parts import Part
-from warmfs.filesystems.gcs._changes import sight
+from warmfs.filesystems.gcs._changes import may_have_landed, sight
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._options import ACLS
-from warmfs.filesystems.gcs._resources import encode_crc, escape, header_crc, split
+from warmfs.filesystems.gcs._replies import not_acknowledged
+from warmfs.filesystems.gcs._resources import (
+    download_stat,
+    encode_crc,
+    escape,
+    header_crc,
+    object_stat,
+    split,
+)
 from warmfs.filesystems.gcs._target import Target
+from warmfs.plugins import FileStat
 
 _HEADERS = {
     "cacheControl": "Cache-Control",
@@ -46,12 +55,12 @@ class Multipart:
     def begin(self) -> bool:
         """False if this route cannot carry the write, or the store refuses it."""
         headers = self._headers()
-        if self._target.generation is not None or headers is None:
-            return False  # The XML API takes no preconditions on multipart uploads.
+        if self._target.generation is not None or self._target.attributes.md5 or headers is None:
+            return False  # A multipart upload takes no preconditions, and its object has no MD5.
         response = self._client.retry.call(
             lambda: self._send("POST", {"uploads": ""}, b"", headers)
         )
-        match = re.search(rb"<UploadId>([^<]+)</UploadId>", response.body)
+        match = re.search(rb"<UploadId>([ -;=-~]+)</UploadId>", response.body)
         if response.ok and match:
             self._upload_id = html.unescape(match[1].decode())
         return bool(self._upload_id)
@@ -67,31 +76,34 @@ class Multipart:
                 lambda: self._send("PUT", query, part.pieces, headers),
             )
             self._check(response)
-            if header_crc(response) not in (None, part.crc) or "etag" not in response.headers:
+            if "etag" not in response.headers:
+                raise not_acknowledged(self._client, self._target.path)
+            if header_crc(response) not in (None, part.crc):
                 raise TransientError(f"a part of {self._target.path!r} did not arrive intact")
             return response.headers["etag"]
 
         return self._client.retry.call(attempt)
 
-    def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
+    def complete(self, receipts: Sequence[str], size: int, crc: int) -> FileStat | None:
+        """Return the new object, if the store has told its generation."""
         parts = "".join(
             f"<Part><PartNumber>{number}</PartNumber><ETag>{html.escape(etag, False)}</ETag></Part>"
             for number, etag in enumerate(receipts, 1)
         )
         body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
-        path, began, attempts = self._target.path, time.monotonic(), 0
-        answered = False
+        path, began = self._target.path, time.monotonic()
+        answered = in_doubt = False
 
-        def attempt() -> None:
-            nonlocal attempts, answered
-            attempts += 1
+        def attempt() -> FileStat | None:
+            nonlocal answered, in_doubt
             try:
                 response = self._send("POST", {}, body, {"Content-Type": "application/xml"}, size)
             except TransientError as error:
                 answered = error.status is not None
+                in_doubt |= may_have_landed(error)
                 raise
             answered = True
-            if response.status == 404 and attempts > 1:
+            if response.status == 404 and in_doubt:
                 # An upload completes only once, so a repeat cannot replace a newer object. An
                 # earlier attempt has ended it, unless a lifecycle rule has.
                 try:
@@ -99,14 +111,21 @@ class Multipart:
                 except PermissionError:
                     message = "the upload has ended, and only a reader could tell how"
                     raise OSError(errno.EIO, message, path) from None
-                if not (seen.surely_since or seen.shows({"size": size, "crc32c": encode_crc(crc)})):
+                if seen.resource and seen.shows({"size": size, "crc32c": encode_crc(crc)}):
+                    return object_stat(path, seen.resource)
+                if not seen.surely_since:
                     raise TransientError(f"the upload of {path!r} has ended, but does not show")
-                return
+                return None
             self._check(response)
             if b"<Error>" in response.body:
+                in_doubt = True
                 raise TransientError(f"the store could not assemble {path!r}")
+            if b"<CompleteMultipartUploadResult" not in response.body:
+                raise not_acknowledged(self._client, path)
             if header_crc(response) not in (None, crc):
                 raise self._target.damaged()
+            stat = download_stat(path, response, size, None)
+            return stat if stat.version else None
 
         retry = self._client.retry
         assembled_by = retry.clock() + _ASSEMBLY_SECONDS_PER_PART * len(receipts)
@@ -118,6 +137,8 @@ class Multipart:
                     raise
 
     def cancel(self) -> None:
+        if not self._upload_id:
+            return  # Without an id, the request would delete the object itself.
         response = self._client.retry.call(lambda: self._send("DELETE", {}, b"", {}))
         if response.status != 404:
             self._check(response)

@@ -3,14 +3,16 @@
 import mimetypes
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from warmfs._settings import SETTINGS
+from warmfs._util.spelling import suggestion, warn_caller
 from warmfs.filesystems.gcs._principal import Principal, find_principal
 
-# gcsfs ignores options that it does not know. So do we, unless they sound like these.
+# An unknown option is ignored with a warning, unless it sounds like these.
 _SENSITIVE = re.compile(
     r"crypt|kms|csek|cmek|^sse|credential|token|secret|passw|imperson|auth|account|profile|"
     r"(^|_)(key|keyfile|cert|acl|user|scopes?|headers|client)(_|$)",
@@ -24,7 +26,35 @@ FIXED_KEYS = {
     "content_language": "contentLanguage",
     "custom_time": "customTime",
 }
-_WRITE_OPTIONS = {"acl", "kms_key_name", "fixed_key_metadata"}
+# The filesystem takes some of these itself. They are here to be suggested for a misspelt name.
+_STORAGE_OPTIONS = (
+    "access", "anon", "asynchronous", "block_size", "ca_bundle", "cache", "cache_timeout",
+    "cache_type", "consistency", "default_location", "endpoint_url", "kms_key_name",
+    "listings_expiry_time", "project", "requester_pays", "requests_timeout", "session_kwargs",
+    "skip_instance_cache", "timeout", "token", "use_listings_cache", "version_aware",
+)  # fmt: skip
+_WRITE_OPTIONS = (
+    "acl", "consistency", "content_type", "fixed_key_metadata", "if_generation_match",
+    "if_version", "kms_key_name", "metadata", *FIXED_KEYS,
+)  # fmt: skip
+# These tune machinery of gcsfs's that warmfs does not have, and change nothing that is stored.
+_HARMLESS_STORAGE_OPTIONS = frozenset(
+    {
+        "check_connection", "check_credentials", "fast_lro_polling", "finalize_on_close",
+        "max_mrd_pool_cache_queue_size", "memmove_max_workers", "mrd_pool_cache_size",
+        "parallel_upload", "parallel_upload_segment_size", "parallel_upload_threshold",
+        "retry_initial", "retry_maximum", "retry_multiplier", "retry_timeout", "secure_serialize",
+    }
+)  # fmt: skip
+_HARMLESS_WRITE_OPTIONS = frozenset(
+    {
+        "chunk_size", "concurrency", "finalize_on_close", "flush_interval_bytes",
+        "max_prefetch_size", "parallel_upload", "parallel_upload_segment_size",
+        "parallel_upload_threshold", "poll_timeout", "timeout",
+        "use_experimental_adaptive_prefetching",
+    }
+)  # fmt: skip
+_CONSISTENCIES = ("none", "size", "crc32c", "md5")
 
 # The JSON API's name for each predefined ACL, and the XML API's.
 ACLS = {
@@ -46,6 +76,7 @@ class Options:
     requester_pays: bool | str
     default_location: str | None
     kms_key_name: str | None
+    md5: bool
     ca_bundle: str | None
     proxy: str | None = field(repr=False)
     requests_timeout: float
@@ -89,12 +120,12 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     ca_bundle = os.fspath(rest.pop("ca_bundle", "")) or None
     if ca_bundle and not os.path.exists(ca_bundle):
         raise ValueError(f"ca_bundle does not exist: {ca_bundle!r}")
-    timeout = rest.pop("requests_timeout", None)
+    session = {name: value for name, value in rest.pop("session_kwargs", {}).items() if value}
+    session.pop("trust_env", None)  # The environment's proxies always apply.
+    timeout = rest.pop("requests_timeout", session.pop("timeout", None))
     timeout = getattr(timeout, "total", timeout) or float("inf")  # aiohttp's ClientTimeout.
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError("requests_timeout must be a positive number of seconds")
-    session = rest.pop("session_kwargs", {})
-    rest.pop("check_credentials", None)
     options = Options(
         endpoint=endpoint,
         principal=principal,
@@ -103,11 +134,15 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         requester_pays=rest.pop("requester_pays", False),
         default_location=rest.pop("default_location", None),
         kms_key_name=rest.pop("kms_key_name", None),
+        md5=_wants_md5(rest.pop("consistency", "none")),
         ca_bundle=ca_bundle,
-        proxy=str(session.get("proxy") or "") or None,
+        proxy=str(session.pop("proxy", "")) or None,
         requests_timeout=timeout,
     )
-    _refuse([*rest, *(f"session_kwargs_{name}" for name in session if session[name])])
+    if rest.pop("rcu_rapid_write", False):
+        warn_caller("rcu_rapid_write is ignored: objects get the bucket's default storage class")
+    _report(rest.keys() - _HARMLESS_STORAGE_OPTIONS, "storage option", _STORAGE_OPTIONS)
+    _report([f"session_kwargs_{name}" for name in session], "storage option", ())
     return options
 
 
@@ -120,9 +155,24 @@ def _endpoint(url: str) -> str:
     return f"{parts.scheme}://{host}{parts.path.rstrip('/').removesuffix('/storage/v1')}"
 
 
-def _refuse(names: Iterable[str]) -> None:
-    for name in filter(_SENSITIVE.search, names):
-        raise ValueError(f"the option {name!r} is unsupported for Google Cloud Storage")
+def _report(names: Iterable[str], kind: str, known: Collection[str]) -> None:
+    """Refuse or warn of each of `names` that is not `known`."""
+    unknown = sorted(name for name in names if name not in known)
+    for name in filter(_SENSITIVE.search, unknown):
+        message = f"the option {name!r} is unsupported for Google Cloud Storage."
+        raise ValueError(message + suggestion(name, known))
+    for name in unknown:
+        advice = suggestion(name, known)
+        if name in SETTINGS:
+            advice = f" It is a setting of the whole process: use warmfs.configure({name}=...)."
+        warn_caller(f"{name!r} is not a {kind} of Google Cloud Storage, and is ignored.{advice}")
+
+
+def _wants_md5(consistency: object) -> bool:
+    """Every other level of gcsfs's is met by the CRC32C that checks each upload."""
+    if consistency not in _CONSISTENCIES:
+        warn_caller(f"consistency={consistency!r} is ignored: choose from {_CONSISTENCIES}")
+    return consistency == "md5"
 
 
 @dataclass(frozen=True)
@@ -133,11 +183,16 @@ class Attributes:
     """Of the JSON API's object resource."""
     acl: str | None = None
     kms_key_name: str | None = None
+    md5: bool = False
+    """The object must get an MD5, and the store must check it."""
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any], default_key: str | None) -> "Attributes":
+    def parse(cls, options: Mapping[str, Any], defaults: Options | None) -> "Attributes":
         given = {name: value for name, value in options.items() if value is not None}
-        _refuse(given.keys() - _WRITE_OPTIONS)
+        _report(given.keys() - _HARMLESS_WRITE_OPTIONS, "write option", _WRITE_OPTIONS)
+        for name in given.get("fixed_key_metadata", {}).keys() - FIXED_KEYS.keys():
+            advice = suggestion(str(name), FIXED_KEYS)
+            warn_caller(f"{name!r} is not a key of fixed_key_metadata, and is ignored.{advice}")
         fixed = {**given, **given.get("fixed_key_metadata", {})}
         fields = {FIXED_KEYS[name]: value for name, value in fixed.items() if name in FIXED_KEYS}
         if given.get("content_type"):
@@ -153,9 +208,12 @@ class Attributes:
             acl = next((name for name in ACLS if name.lower() == spelled), None)
             if acl is None:
                 raise ValueError(f"acl must be one of {', '.join(ACLS)}")
-        return cls(fields, acl, given.get("kms_key_name", default_key))
+        key, md5 = (defaults.kms_key_name, defaults.md5) if defaults else (None, False)
+        if "consistency" in given:
+            md5 = _wants_md5(given["consistency"])
+        return cls(fields, acl, given.get("kms_key_name", key), md5)
 
     def typed(self, key: str) -> "Attributes":
         """With a content type guessed from the name, if none was given."""
         guess = mimetypes.guess_type("/" + key.rpartition("/")[2])[0] or "application/octet-stream"
-        return Attributes({"contentType": guess, **self.fields}, self.acl, self.kms_key_name)
+        return replace(self, fields={"contentType": guess, **self.fields})

@@ -1,9 +1,12 @@
 """Paths, and the JSON API's descriptions of objects and buckets as `FileStat`s."""
 
 import base64
+import errno
 import re
+import reprlib
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 from urllib.parse import quote
 
 from warmfs.errors import not_found
@@ -12,6 +15,7 @@ from warmfs.filesystems._http_reply import parse_date
 from warmfs.plugins import Checksum, FileStat
 
 Resource = dict[str, Any]
+T = TypeVar("T")
 
 APPEND_LOG = "warmfs-appends"
 """The metadata key under which appends recognise their own work. It is not shown to users."""
@@ -21,6 +25,7 @@ EMPTY = "empty"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _CRC32C = re.compile(r"crc32c=([A-Za-z0-9+/]{6}==)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 # The storage class of zonal buckets, whose objects can grow without a new generation.
 _GROWING = "RAPID"
 
@@ -55,7 +60,10 @@ def encode_crc(crc: int) -> str:
 
 
 def decode_crc(text: str) -> int:
-    return int.from_bytes(base64.b64decode(text), "big")
+    data = base64.b64decode(text, validate=True)
+    if len(data) != 4:
+        raise ValueError("a CRC32C has four bytes")
+    return int.from_bytes(data, "big")
 
 
 def header_crc(response: Response) -> int | None:
@@ -64,7 +72,10 @@ def header_crc(response: Response) -> int | None:
 
 
 def header_time(response: Response, name: str) -> datetime | None:
-    return parse_date(response.headers.get(name, ""))
+    try:
+        return parse_date(response.headers.get(name, ""))
+    except OverflowError:
+        return None
 
 
 def parse_time(text: str) -> datetime:
@@ -76,30 +87,76 @@ def _nanoseconds(time: datetime | None) -> int | None:
     return None if time is None else (time - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
-def _details(resource: Resource) -> Resource:
-    details = {name: value for name, value in resource.items() if name not in ("name", "size")}
-    if "updated" in resource:
-        details["mtime"] = parse_time(resource["updated"])
-    if "timeCreated" in resource:
-        details["ctime"] = parse_time(resource["timeCreated"])
+def malformed(path: str, cause: str) -> OSError:
+    return OSError(errno.EPROTO, f"the store's reply is malformed: {cause}", path)
+
+
+def is_text(value: object) -> TypeGuard[str]:
+    """Whether a value from JSON can be a name: JSON also allows halves of surrogate pairs."""
+    if not isinstance(value, str) or not value:
+        return False
+    return value.isascii() or not _SURROGATE.search(value)
+
+
+def _parsed(resource: Resource, field: str, parse: Callable[[Any], T], path: str) -> T:
+    value = resource.get(field)
+    try:
+        return parse(value)
+    except (ValueError, TypeError):
+        cause = f"it has no {field}" if value is None else f"its {field} is {reprlib.repr(value)}"
+        raise malformed(path, cause) from None
+
+
+def _digits(value: object) -> str:
+    text = str(value) if type(value) is int else value
+    if not (isinstance(text, str) and text.isascii() and text.isdigit() and len(text) <= 20):
+        raise ValueError
+    return text
+
+
+def _details(path: str, resource: Resource) -> Resource:
+    details = resource.copy()
+    details.pop("name", None)
+    details.pop("size", None)
+    if resource.get("updated"):
+        details["mtime"] = _parsed(resource, "updated", parse_time, path)
+    if resource.get("timeCreated"):
+        details["ctime"] = _parsed(resource, "timeCreated", parse_time, path)
     return details
 
 
-def bucket_stat(resource: Resource) -> FileStat:
-    details = _details(resource)
-    mtime_ns = _nanoseconds(details.get("mtime"))
-    return FileStat(resource["name"], mtime_ns=mtime_ns, is_dir=True, details=details)
+def directory_details(bucket: str) -> Resource:
+    """What gcsfs says of a directory."""
+    return {"bucket": bucket, "storageClass": "DIRECTORY"}
 
 
-def object_stat(path: str, resource: Resource) -> FileStat:
-    details = _details(resource)
-    if APPEND_LOG in (metadata := details.get("metadata") or {}):
+def bucket_stat(name: str, resource: Resource) -> FileStat:
+    if not is_text(resource.get("name")) or "/" in name:
+        raise malformed(name, "it does not describe a bucket")
+    details = _details(name, resource)
+    mtime_ns = _nanoseconds(details["mtime"] if resource.get("updated") else None)
+    return FileStat(name, mtime_ns=mtime_ns, is_dir=True, details=details)
+
+
+def object_stat(
+    path: str, resource: Resource, pack: Callable[[str, Resource], Mapping[str, Any]] | None = None
+) -> FileStat:
+    """Raises `OSError` unless every field that the backend relies on is well formed.
+
+    `pack` may replace the details with an equal mapping.
+    """
+    version = _parsed(resource, "generation", _digits, path)
+    # Google's own test server leaves out a size of zero.
+    size = int(_parsed(resource, "size", _digits, path)) if "size" in resource else 0
+    crc = _parsed(resource, "crc32c", decode_crc, path) if resource.get("crc32c") else None
+    if not isinstance(metadata := resource.get("metadata") or {}, dict):
+        raise malformed(path, "its metadata is not an object")
+    details = _details(path, resource)
+    details.setdefault("bucket", split(path)[0])
+    if APPEND_LOG in metadata:
         details["metadata"] = {key: metadata[key] for key in metadata if key != APPEND_LOG}
         if not details["metadata"]:
             del details["metadata"]
-    size = int(resource["size"])
-    version = str(resource["generation"])
-    crc = resource.get("crc32c")
     if resource.get("storageClass") == _GROWING:
         version += f"+{size}"
         crc = crc if "timeFinalized" in resource else None
@@ -107,9 +164,9 @@ def object_stat(path: str, resource: Resource) -> FileStat:
         path,
         size,
         version,
-        _nanoseconds(details.get("mtime")),
-        checksum=Checksum("crc32c", decode_crc(crc)) if crc else None,
-        details=details,
+        _nanoseconds(details["mtime"] if resource.get("updated") else None),
+        checksum=None if crc is None else Checksum("crc32c", crc),
+        details=pack(path, details) if pack else details,
     )
 
 

@@ -8,7 +8,9 @@ from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._changes import check_write
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._options import Attributes
-from warmfs.filesystems.gcs._resources import Resource, bucket_route, encode_crc, split
+from warmfs.filesystems.gcs._replies import acknowledged
+from warmfs.filesystems.gcs._resources import Resource, bucket_route, object_stat, split
+from warmfs.plugins import FileStat
 
 _LONGEST_NAME_BYTES = 1024
 
@@ -50,13 +52,18 @@ class Target:
     def check(self, response: Response) -> None:
         check_write(self.client, response, self.path, self.generation)
 
-    def verify(self, response: Response, size: int, crc: int) -> None:
-        """Check the reply that publishes, in case the server ignored the checksum."""
+    def published(self, response: Response) -> FileStat:
+        """The object that the store says it has made, or else the reply's error."""
         self.check(response)
-        stored = self.client.resource(response, self.path)
-        expected = encode_crc(crc)
-        if int(stored.get("size", size)) != size or stored.get("crc32c", expected) != expected:
+        resource = self.client.resource(response, self.path)
+        return object_stat(self.path, acknowledged(self.client, resource, self.path))
+
+    def verify(self, response: Response, size: int, crc: int) -> FileStat:
+        """As `published`, and check the bytes in case the server ignored their checksum."""
+        stat = self.published(response)
+        if stat.size != size or (stat.checksum and stat.checksum.value != crc):
             raise self.damaged()
+        return stat
 
     def damaged(self) -> ChecksumError:
         return ChecksumError(f"{self.path!r} was stored with other bytes than were written")

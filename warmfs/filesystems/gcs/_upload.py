@@ -1,24 +1,50 @@
 """Chooses the route that a write takes."""
 
+import base64
+import hashlib
 import json
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Protocol
 
+from warmfs._util.checksums import CRCS
 from warmfs.errors import FileChangedError, TransientError
 from warmfs.filesystems._http import Body, Response
-from warmfs.filesystems._parts import Part
-from warmfs.filesystems.gcs._changes import apply_once
+from warmfs.filesystems._parts import Part, PartWriter, Upload
+from warmfs.filesystems.gcs._changes import Sighting, apply_once
 from warmfs.filesystems.gcs._multipart import Multipart, send_intact
-from warmfs.filesystems.gcs._resources import encode_crc
+from warmfs.filesystems.gcs._resources import encode_crc, object_stat
 from warmfs.filesystems.gcs._resumable import Session, SessionLostError
 from warmfs.filesystems.gcs._target import Target
+from warmfs.plugins import FileStat
 
 
-def put_object(target: Target, part: Part) -> None:
-    """Publish with one request."""
+class _ReportingUpload(Upload, Protocol):
+    result: FileStat | None
+
+
+class ObjectWriter(PartWriter):
+    def __init__(self, upload: _ReportingUpload) -> None:
+        super().__init__(upload, CRCS["crc32c"])
+        self._reporter = upload
+
+    @property
+    def result(self) -> FileStat | None:
+        """After `commit`, the generation that it made.
+
+        None before that, and where a reply was lost and someone else has written the file since.
+        """
+        return self._reporter.result
+
+
+def put_object(target: Target, part: Part) -> FileStat | None:
+    """Publish with one request, and return the new object unless it has already been replaced."""
     client = target.client
     resource = {**target.resource(), "crc32c": encode_crc(part.crc)}
+    if target.attributes.md5:
+        md5 = hashlib.md5(b"".join(part.pieces), usedforsecurity=False)
+        resource["md5Hash"] = base64.b64encode(md5.digest()).decode()
     boundary = secrets.token_hex(16)
     head = (
         f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
@@ -37,11 +63,16 @@ def put_object(target: Target, part: Part) -> None:
         )
 
     expected = {**resource, "size": part.size}
-    response = apply_once(
-        client, target.path, send, lambda seen: seen.shows(expected), target.generation
-    )
-    if response is not None:
-        target.verify(response, part.size, part.crc)
+    found: FileStat | None = None
+
+    def is_done(seen: Sighting) -> bool:
+        nonlocal found
+        if seen.resource and seen.shows(expected):
+            found = object_stat(target.path, seen.resource)
+        return found is not None
+
+    response = apply_once(client, target.path, send, is_done, target.generation)
+    return found if response is None else target.verify(response, part.size, part.crc)
 
 
 class ObjectUpload:
@@ -50,10 +81,12 @@ class ObjectUpload:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._route: Multipart | Session | None = None
+        self.result: FileStat | None = None
 
     def put(self, part: Part) -> None:
         if self._target.generation is None:
-            return put_object(self._target, part)
+            self.result = put_object(self._target, part)
+            return
         doubt: SessionLostError | None = None
 
         def attempt() -> None:
@@ -74,7 +107,8 @@ class ObjectUpload:
     def _put_in_session(self, part: Part) -> None:
         session = Session(self._target)
         try:
-            session.finish(part.pieces, part.crc)
+            session.begin()
+            self.result = session.finish(part.pieces, part.crc)
         except BaseException as error:
             if not isinstance(error, TimeoutError):  # Or the caller would wait twice as long.
                 with suppress(OSError):
@@ -82,9 +116,13 @@ class ObjectUpload:
             raise
 
     def begin(self) -> bool:
-        multipart = Multipart(self._target)
-        self._route = multipart if multipart.begin() else Session(self._target)
-        return self._route is multipart
+        # Each route is recorded before it begins, so that `cancel` finds it after an interrupt.
+        self._route = multipart = Multipart(self._target)
+        if multipart.begin():
+            return True
+        self._route = session = Session(self._target)
+        session.begin()
+        return False
 
     def put_part(self, part: Part) -> str:
         assert self._route is not None
@@ -96,9 +134,9 @@ class ObjectUpload:
     def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
         assert self._route is not None
         if isinstance(self._route, Multipart):
-            self._route.complete(receipts, size, crc)
+            self.result = self._route.complete(receipts, size, crc)
         else:
-            self._route.finish([], crc)
+            self.result = self._route.finish([], crc)
 
     def cancel(self) -> None:
         if self._route is not None:

@@ -1,0 +1,78 @@
+"""Tells the store's own replies from those of a proxy, a login page or a broken server."""
+
+import errno
+import json
+import re
+from contextlib import suppress
+
+from warmfs.filesystems._http import Response
+from warmfs.filesystems.gcs._client import Client, Query, uncached
+from warmfs.filesystems.gcs._resources import Resource, malformed, object_stat, split
+
+_NO_BUCKET = re.compile(rb"specified bucket does not exist|<Code>NoSuchBucket<")
+
+
+class CheckingClient(Client):
+    """A client whose errors say when the bucket or the endpoint is what is wrong."""
+
+    def resource(self, response: Response, path: str) -> Resource:
+        try:
+            return super().resource(response, path)
+        except RecursionError:
+            raise malformed(path, "its JSON is nested too deeply") from None
+
+    def error(self, response: Response, path: str) -> OSError:
+        endpoint = self.options.endpoint
+        if is_missing_bucket(response):
+            message = f"There is no bucket {split(path)[0]!r} at {endpoint}"
+            return OSError(errno.ENOENT, message, path)
+        if 300 <= response.status < 400:
+            message = (
+                f"HTTP {response.status}: {endpoint} answers with a redirect, which is not "
+                "followed; check endpoint_url and the proxy"
+            )
+            return OSError(errno.EIO, message, path)
+        with suppress(RecursionError):
+            return super().error(response, path)
+        return response.error(path)
+
+
+def is_missing_bucket(response: Response) -> bool:
+    return response.status == 404 and _NO_BUCKET.search(response.body) is not None
+
+
+def found_object(client: Client, response: Response, path: str) -> Resource:
+    """The description of an object in a reply, with well-formed fields and `size` as a number."""
+    resource = client.resource(response, path)
+    return {**resource, "size": object_stat(path, resource).size}
+
+
+def acknowledged(client: Client, resource: object, path: str, name: str | None = None) -> Resource:
+    """What the store says that it has made, which by default is the object at `path`.
+
+    Anyone can answer 200, but only the store describes what was asked for.
+    """
+    if not isinstance(resource, dict) or resource.get("name") != (name or split(path)[1]):
+        raise not_acknowledged(client, path)
+    return resource
+
+
+def check_deleted(client: Client, response: Response, route: str, query: Query, path: str) -> None:
+    """The store answers a DELETE with 204. Emulators say 200, so a look has to confirm that."""
+    client.check(response, path)
+    if response.status == 204:
+        return
+    try:
+        json.loads(response.body or b"null")
+    except (ValueError, RecursionError):
+        raise not_acknowledged(client, path) from None
+    if client.retry.call(lambda: client.send("GET", route, {**query, **uncached()})).status != 404:
+        raise not_acknowledged(client, path)
+
+
+def not_acknowledged(client: Client, path: str) -> OSError:
+    message = (
+        f"the change may not have been made: the reply from {client.options.endpoint} is not "
+        "Cloud Storage's acknowledgement"
+    )
+    return OSError(errno.EPROTO, message, path)
