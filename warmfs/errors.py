@@ -1,5 +1,6 @@
 """The errors that warmfs adds to Python's own. Every storage error is an `OSError`."""
 
+import copy
 import errno
 import io
 import os
@@ -88,3 +89,15 @@ def not_found(path: str) -> OSError:
 
 def changed(path: str) -> FileChangedError:
     return FileChangedError(f"{path!r} changed while it was in use; open it again")
+
+
+def own_copy(error: BaseException) -> BaseException:
+    """A copy of an error that several threads raise, so that their tracebacks stay apart."""
+    try:
+        duplicate = copy.copy(error)
+    except Exception:
+        return error
+    if duplicate.args != error.args:
+        return error
+    duplicate.__cause__ = error.__cause__
+    return duplicate.with_traceback(error.__traceback__)

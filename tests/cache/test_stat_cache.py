@@ -83,7 +83,7 @@ def test_an_interrupted_computation_strands_nobody():
 
     def interrupted():
         entered.set()
-        eventually(lambda: cache._flights["a"].waiters)
+        eventually(lambda: cache._cache._flights["a"].waiters)
         raise KeyboardInterrupt
 
     def work(index):
@@ -100,19 +100,19 @@ def test_an_interrupted_computation_strands_nobody():
 def test_an_answer_that_raced_with_a_delete_is_not_stored():
     cache = StatCache(60)
     assert cache.lookup_or_compute("a", lambda: cache.delete("a") or "old") == "old"
-    ticket = cache._ticket()
+    question = cache._cache.begin("b", 60)
     cache.delete("b")
-    cache._insert("b", "old", ticket)
+    cache._cache.put(question, "old")
     assert len(cache) == 0
 
 
 def test_age_counts_from_the_question_and_a_slow_answer_loses():
     clock = Clock()
     cache = StatCache(5, clock=clock)
-    ticket = cache._ticket()
+    questions = [cache._cache.begin(key, 5) for key in "ab"]
     clock.now = 4
     cache.insert("a", "new")
-    cache._insert("a", "old", ticket)
-    cache._insert("b", "old", ticket)
+    for question in questions:
+        cache._cache.put(question, "old")
     clock.now = 6
     assert (cache.lookup("a"), cache.lookup("b")) == ("new", None)

@@ -70,9 +70,9 @@ def test_absence_is_not_taken_from_a_request_older_than_the_question():
     with ThreadPoolExecutor(2) as pool:
         early = pool.submit(cache.lookup_or_compute, "file", before_the_file_is_written)
         try:
-            eventually(lambda: cache._flights)
+            eventually(lambda: cache._cache._flights)
             late = pool.submit(cache.lookup_or_compute, "file", lambda: "present")
-            eventually(lambda: cache._flights["file"].waiters)
+            eventually(lambda: cache._cache._flights["file"].waiters)
         finally:
             answered.set()
 

@@ -1,46 +1,32 @@
-"""What all credentials for one store have in common, within a process."""
+"""What all filesystems of one store have in common, whatever their credentials."""
 
-import time
-import zlib
+import weakref
+from collections import deque
+from functools import partial
 
 from warmfs._core.requests.scheduler import Link
 
-_SLOTS = 4096
-
-
-class Moments:
-    """When something last happened to each path, in fixed space. It may answer too late a time."""
-
-    def __init__(self) -> None:
-        self._times = [0.0] * _SLOTS
-
-    def mark(self, path: str) -> None:
-        self._times[_slot(path)] = time.time()
-
-    def mark_all(self) -> None:
-        self._times = [time.time()] * _SLOTS
-
-    def is_before(self, path: str, moment: float) -> bool:
-        return self._times[_slot(path)] < moment
-
-
-def _slot(path: str) -> int:
-    return zlib.crc32(path.encode(errors="surrogatepass")) % _SLOTS
+_RECENT_IDENTITIES = 8
 
 
 class Endpoint:
+    """It lives for as long as a filesystem or an open file uses it."""
+
     def __init__(self) -> None:
         self.link = Link()
-        self.identities: set[str] = set()
-        self.caches_metadata = False
-        self.forgotten = Moments()
-        """Other processes' records from before then are not believed."""
-        self.written_in = Moments()
-        """By directory."""
+        self.identities: deque[str] = deque(maxlen=_RECENT_IDENTITIES)
+        """The latest to connect. A write removes their records from the shared tier."""
 
 
-endpoints: dict[str, Endpoint] = {}
+endpoints: dict[str, weakref.ref[Endpoint]] = {}
 
 
 def endpoint_for(name: str) -> Endpoint:
-    return endpoints.get(name) or endpoints.setdefault(name, Endpoint())
+    """Two threads that race for a new name may each get their own, which only adds a few pools."""
+    ref = endpoints.get(name)
+    endpoint = ref() if ref else None
+    if endpoint is None:
+        endpoint = Endpoint()
+        # A callback written in Python would swallow a Ctrl-C that arrived while it ran.
+        endpoints[name] = weakref.ref(endpoint, partial(endpoints.pop, name))
+    return endpoint

@@ -1,4 +1,4 @@
-"""What is known about a file, and its form in the shared tier."""
+"""An entry of the stat cache, and the record that stands for it in the shared tier."""
 
 import json
 from dataclasses import dataclass
@@ -11,27 +11,25 @@ _DATETIME = "\0datetime"
 
 
 @dataclass(slots=True)
-class Known:
+class StatEntry:
     stat: FileStat
     asked: float
     """When the store was asked, by the wall clock, which all processes share."""
     opened: bool = False
     """Learned in order to read the file, and not from a listing or a look at its metadata."""
-    private: bool = False
-    """It came in a listing, and the shared tier has not been told."""
 
 
-def encode(known: Known) -> bytes:
-    stat, asked = known.stat, known.asked
+def encode(entry: StatEntry) -> bytes:
+    stat, asked = entry.stat, entry.asked
     fields = [stat.size, stat.version, stat.mtime_ns, stat.checksum]
     try:
-        record = [asked, known.opened, *fields, dict(stat.details), stat.partial]
+        record = [asked, entry.opened, *fields, dict(stat.details), stat.partial]
         return json.dumps(record, default=_tag).encode()
     except TypeError:  # A backend's details are not JSON: others will have to ask for them.
-        return json.dumps([asked, known.opened, *fields, {}, True]).encode()
+        return json.dumps([asked, entry.opened, *fields, {}, True]).encode()
 
 
-def decode(path: str, record: bytes) -> Known:
+def decode(path: str, record: bytes) -> StatEntry:
     asked, opened, size, version, mtime_ns, checksum, details, partial = json.loads(
         record, object_hook=_untag
     )
@@ -39,7 +37,7 @@ def decode(path: str, record: bytes) -> Known:
     stat = FileStat(
         path, size, version, mtime_ns, checksum=checksum, details=details, partial=partial
     )
-    return Known(stat, asked, opened)
+    return StatEntry(stat, asked, opened)
 
 
 def _tag(value: object) -> dict[str, str]:

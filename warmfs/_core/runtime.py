@@ -1,24 +1,30 @@
 """The one block cache, stat cache and set of counters that all filesystems of a process share."""
 
+import _thread
 import errno
+import math
 import os
-import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmfs import _settings
+from warmfs._core.invalidations import Invalidations
+from warmfs._core.listings import ListingCache
 from warmfs._settings import MIB, Settings
 from warmfs._stats import COUNTER_NAMES, Counters, Stats
 from warmfs._util.fork import reset_after_fork
+from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._blocks import BlockCache
+from warmfs.cache._expiring import ExpiringCache
 from warmfs.cache._shared import SharedTier, default_folder, warn_of_shortage
-from warmfs.cache._stat import StatCache
 from warmfs.cache._table import BlockTable
 
 # The Python objects behind a block weigh about this much, however small its file.
 _MIN_BLOCK_WEIGHT = 1024
 # With the shared tier on, a process keeps only the bytes that are on their way to its readers.
 _STAGING_BYTES = 64 * MIB
-_MAX_LISTINGS = 1024
 
 _BLOCK_SETTINGS = ("max_bytes", "block_size", "max_staleness", "eviction", "shared", "shared_dir")
 
@@ -55,73 +61,145 @@ class Caches:
 
     def __init__(self, settings: Settings, previous: "Caches | None") -> None:
         self.settings = settings
-        keep = previous and all(
-            getattr(settings, name) == getattr(previous.settings, name) for name in _BLOCK_SETTINGS
-        )
-        self.blocks: BlockCache = previous.blocks if previous and keep else _block_cache(settings)
+        self.provisional = False
+        """The shared tier is still to be opened, which a re-entered call cannot do."""
+        self.blocks: BlockCache
+        if previous and previous.can_keep_blocks(settings):
+            self.blocks = previous.blocks
+        elif settings.shared and is_reentered():
+            self.blocks, self.provisional = _block_cache(replace(settings, shared=False)), True
+        else:
+            self.blocks = _block_cache(settings)
         self.no_blocks = BlockCache(BlockTable(0, False), settings.block_size)
         """For filesystems with `cache=False`."""
-        self.stats: StatCache[Any] = StatCache(settings.stat_max_age, settings.stat_max_entries)
-        self.listings: StatCache[Any] = StatCache(settings.stat_max_age, _MAX_LISTINGS)
+        limit = settings.stat_max_entries or math.inf
+        self.stats: ExpiringCache[Any] = ExpiringCache(limit)
+        self.listings = ListingCache(limit)
+
+    def can_keep_blocks(self, settings: Settings) -> bool:
+        return not self.provisional and all(
+            getattr(settings, name) == getattr(self.settings, name) for name in _BLOCK_SETTINGS
+        )
+
+
+@dataclass(frozen=True)
+class _Configuration:
+    """The result of the calls to `configure` so far."""
+
+    caches: Caches | None = None
+    chosen: dict[str, object] = field(default_factory=dict)
+    """The settings that `configure` was given, already parsed."""
+    displaced: dict[str, str | None] = field(default_factory=dict)
+    """What the environment said before `configure` wrote to it."""
+    successor: "dict[str, _Configuration]" = field(default_factory=dict)
+    """Set once, by `setdefault`. That is a compare-and-swap, and takes the place of a lock."""
+
+    def latest(self) -> "_Configuration":
+        while self.successor:
+            self = self.successor["next"]
+        return self
+
+    def changed(self, changes: dict[str, object]) -> "_Configuration":
+        """A configuration that could follow this one. A change to None takes a setting back."""
+        variables = [_settings.variable(name) for name in changes]
+        displaced = {name: os.environ.get(name) for name in variables} | self.displaced
+        restored = {name: displaced[name] or "" for name in variables}
+        chosen = self.chosen | changes
+        # Not `dict(os.environ)`, which fails if another call removes a variable meanwhile.
+        environment = {name: os.environ.get(name, "") for name in os.environ}
+        settings = _settings.load(chosen, environment | restored)
+        parsed = {name: getattr(settings, name) for name in chosen if chosen[name] is not None}
+        return _Configuration(Caches(settings, self.caches), parsed, displaced)
+
+    def export(self, names: Iterable[str]) -> None:
+        """Write these settings to the environment, for child processes."""
+        for name in names:
+            variable = _settings.variable(name)
+            _set_variable(variable, self.chosen.get(name, self.displaced.get(variable)))
+
+
+def _set_variable(name: str, value: object) -> None:
+    if value is None:
+        with suppress(KeyError):
+            del os.environ[name]
+    else:
+        os.environ[name] = str(value)
+
+
+def _with_locks(work: Callable[[], object]) -> None:
+    """Run work that takes a cache's locks. A re-entered call leaves it to another thread."""
+    if is_reentered():
+        with suppress(RuntimeError):  # The interpreter is exiting.
+            _thread.start_new_thread(work, ())
+    else:
+        work()
 
 
 class Runtime:
     def __init__(self) -> None:
-        self._caches: Caches | None = None
+        self.invalidations = Invalidations()
+        self.caches_local_stats = False
+        """Whether any filesystem has been told to cache the stats of local files."""
+        self._configuration = _Configuration()
         self._counters: dict[str, Counters] = {}
-        self._displaced: dict[str, str | None] = {}
-        """What the environment said before `configure` wrote to it."""
-        self._lock = threading.Lock()
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
         self._zero_counters()  # So that the counters of a job's processes add up.
 
     @property
     def caches(self) -> Caches:
         """Built from the environment at first use."""
-        return self._caches or self.configure({})
+        caches = self._configuration.caches
+        return self.configure({}) if caches is None or caches.provisional else caches
 
-    def configure(self, chosen: dict[str, object]) -> Caches:
-        with self._lock:
-            if self._caches and not chosen:
-                return self._caches
-            variables = {_settings.variable(name): name for name in chosen}
-            displaced = {name: os.environ.get(name) for name in variables} | self._displaced
-            restored = {name: displaced[name] or "" for name in variables}
-            settings = _settings.load(chosen, {**os.environ, **restored})
-            previous, self._caches = self._caches, Caches(settings, self._caches)
-            self._displaced = displaced
-            for variable, name in variables.items():
-                value = displaced[variable] if chosen[name] is None else getattr(settings, name)
-                if value is None:
-                    os.environ.pop(variable, None)
-                else:
-                    os.environ[variable] = str(value)
-            if previous and previous.blocks is not self._caches.blocks:
-                previous.blocks.flush()
-            return self._caches
+    def configure(self, changes: dict[str, object]) -> Caches:
+        new = None
+        try:
+            while True:
+                previous = self._configuration.latest()
+                caches = previous.caches
+                if caches and not changes and (not caches.provisional or is_reentered()):
+                    self._publish(())
+                    return caches
+                new = previous.changed(changes)
+                if previous.successor.setdefault("next", new) is new:
+                    break
+            self._publish(changes)
+        except BaseException:
+            if new is not None and previous.successor.get("next") is new:
+                self._publish(changes)  # The change is made, so an interrupt must not hide it.
+            raise
+        assert new.caches
+        if caches and caches.blocks is not new.caches.blocks:
+            _with_locks(caches.blocks.flush)
+        return new.caches
+
+    def _publish(self, names: Iterable[str]) -> None:
+        """Put the latest configuration in force, and again if another call has overtaken it."""
+        while True:
+            self._configuration = latest = self._configuration.latest()
+            latest.export(names)
+            if not latest.successor:
+                return
 
     def reset(self) -> None:
-        """Forget the caches, the counters and what `configure` has set."""
-        with self._lock:
-            if self._caches:
-                self._caches.blocks.flush()
-            for variable, value in self._displaced.items():
-                if value is None:
-                    os.environ.pop(variable, None)
-                else:
-                    os.environ[variable] = value
-            self._caches, self._displaced = None, {}
-            self._zero_counters()
+        """Forget the caches, the counters and what `configure` has set. For tests."""
+        previous, self._configuration = self._configuration.latest(), _Configuration()
+        if previous.caches:
+            previous.caches.blocks.flush()
+        for variable, value in previous.displaced.items():
+            _set_variable(variable, value)
+        self.invalidations = Invalidations()
+        self.caches_local_stats = False
+        self._zero_counters()
 
     def counters(self, backend: str) -> Counters:
         return self._counters.setdefault(backend, Counters())
 
     def stats(self, reset: bool) -> Stats:
         backends = {
-            name: Counters(*(getattr(counters, field) for field in COUNTER_NAMES))
+            name: Counters(*(getattr(counters, each) for each in COUNTER_NAMES))
             for name, counters in sorted(self._counters.items())
         }
         if reset:
@@ -147,6 +225,7 @@ class Runtime:
 runtime = Runtime()
 
 
+@entry_point
 def configure(**settings: object) -> Settings:
     """Change settings for this process and the children it starts, and return all of them.
 
@@ -158,21 +237,24 @@ def configure(**settings: object) -> Settings:
     return runtime.configure(settings).settings
 
 
+@entry_point
 def stats(*, reset: bool = False) -> Stats:
     """This process's counters. Print the result for a summary. `reset` starts them from zero."""
     return runtime.stats(reset)
 
 
+@entry_point
 def clear_cache(*, shared: bool = False) -> None:
     """Empty this process's caches, and with `shared` the machine's shared folder too."""
     caches = runtime.caches
     if shared:
-        _shared_tier(caches).clear()
-    caches.blocks.flush()
+        _with_locks(lambda: _shared_tier(caches).clear())
+    _with_locks(caches.blocks.flush)
     caches.stats.clear()
     caches.listings.clear()
 
 
+@entry_point
 def shared_usage() -> tuple[str, int]:
     """The shared folder and the bytes in it, whether or not this process uses it."""
     tier = _shared_tier(runtime.caches)

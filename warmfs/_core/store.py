@@ -1,23 +1,34 @@
 """Joins one backend to the process's caches: which version is current, and when to ask again."""
 
 import hashlib
-import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import repeat
 from typing import Any, TypeVar
 
 from warmfs._core import records
 from warmfs._core.endpoint import endpoint_for
-from warmfs._core.records import Known
-from warmfs._core.runtime import runtime
+from warmfs._core.listings import Listing
+from warmfs._core.records import StatEntry
+from warmfs._core.runtime import Caches, runtime
+from warmfs._core.tree.paths import join
+from warmfs._util.reentry import is_reentered
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._stat import Ticket
+from warmfs.cache._expiring import Entry
+from warmfs.cache._shared import SharedTier
 from warmfs.errors import TransientError, UnsupportedError
-from warmfs.plugins import Backend, Capability, FileStat, Retry
+from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page, Retry
 
 T = TypeVar("T")
+
+Suffices = Callable[[StatEntry], bool]
+"""Whether a cached stat tells all that the caller needs."""
+Ask = Callable[[StatEntry | None], FileStat]
+"""Asks the store for a stat. It is given the shared tier's record, if one was passed over."""
 
 
 def _digest(text: str) -> str:
@@ -35,8 +46,13 @@ def _spell(value: object) -> str:
     return os.urandom(16).hex()
 
 
-def _is_outdated(record: Known, known: Known) -> bool:
-    return record.asked < known.asked and record.stat.version != known.stat.version
+def _is_complete(entry: StatEntry) -> bool:
+    return not entry.stat.partial
+
+
+def _has_version(entry: StatEntry) -> bool:
+    """A read of an empty file may be answered without its version."""
+    return not (entry.stat.partial and entry.opened and not entry.stat.size)
 
 
 class Store:
@@ -69,9 +85,17 @@ class Store:
         self.endpoint = _digest(f"{name}\0{kind.__module__}.{kind.__name__}\0{backend.endpoint()}")
         identity = backend.identity()
         self.identity = _digest(_spell(options) if identity is None else identity)
+        self._scope = f"{self.endpoint}:{self.identity}"
         self._common = endpoint_for(self.endpoint)
-        self._common.identities.add(self.identity)
-        self._common.caches_metadata |= self.max_age != 0 or self.listing_max_age != 0
+        if self.identity not in list(self._common.identities):
+            self._common.identities.append(self.identity)
+        if self.local and (self.max_age != 0 or self.listing_max_age != 0):
+            runtime.caches_local_stats = True
+        # Ranks that save a checkpoint together, wait for each other and load it must not pair their
+        # own new file with the others' old ones. So a write outdates the stats of the files beside
+        # it too, unless the user has chosen a `cache_timeout`.
+        self._watches_siblings = self.max_age is None
+        self._timeout = deadline
         self.link = self._common.link
         self.last_opened_size = 0
         backend.retry = Retry(deadline, self._on_retry)
@@ -96,141 +120,242 @@ class Store:
     def file_key(self, path: str) -> str:
         return f"{self.endpoint}:{path}"
 
-    def key(self, path: str, kind: str = "", identity: str = "") -> str:
-        """Names something known about a path. `kind` is a revision, or a word after a "/"."""
-        return f"{self.endpoint}:{identity or self.identity}:{kind}\0{path}"
-
     def stat(self, path: str, revision: str | None = None, complete: bool = False) -> FileStat:
         """The backend's `stat`, no older than the staleness bound."""
-
-        def suffices(known: Known) -> bool:
-            # A read of an empty file may be answered without its version.
-            return not (known.stat.partial and (complete or (known.opened and not known.stat.size)))
-
+        suffices = _is_complete if complete else _has_version
         return self.lookup(
             path, revision, suffices, lambda _: self.call(self.backend.stat, path, revision)
         )
 
-    def recall(self, path: str, revision: str | None) -> Known | None:
+    def lookup(
+        self, path: str, revision: str | None, suffices: Suffices, ask: Ask, opening: bool = False
+    ) -> FileStat:
+        """Try the stat cache, the cached listings, the shared tier and then `ask`.
+
+        `opening` says that the file is about to be read.
+        """
+        caches = runtime.caches
+        max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
+        since = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)[0]
+        key = (self._scope, path, revision or "")
+        if cached := caches.stats.get(key, max_age, since):
+            if suffices(cached.value):
+                self.counters.stat_hits += 1
+                stat: FileStat = cached.value.stat
+                return stat
+        elif not revision and (
+            found := caches.listings.find_file(self._scope, path, self.backend.root, max_age, since)
+        ):
+            listing, stat = found
+            entry = StatEntry(stat, listing.value.asked)
+            if suffices(entry):
+                self.counters.stat_hits += 1
+                if opening:
+                    self._promote(caches, caches.stats.begin(key, max_age), listing, entry)
+                return stat
+        loaded: StatEntry = caches.stats.fetch(
+            key, max_age, since, self._timeout, suffices,
+            self._load_stat, caches, path, revision, suffices, ask, opening,
+        )  # fmt: skip
+        return loaded.stat
+
+    def recall(self, path: str, revision: str | None) -> StatEntry | None:
         """What this process knows of a path and may still believe. It never waits for I/O."""
-        key = self.key(path, revision or "")
-        known: Known | None = runtime.caches.stats.lookup(key, self.max_age)
-        return known if known and self._is_current(known) else None
+        return self._recall(path, revision, self._or_default(self.max_age), self._watches_siblings)
 
     def is_known_file(self, path: str) -> bool:
         """Whether `path` is a file of which forgetting leaves nothing stale below it."""
-        known: Known | None = runtime.caches.stats.lookup(self.key(path), math.inf)
-        return known is not None and not known.stat.is_dir
+        entry = self._recall(path, None, self._or_default(self.max_age), siblings=False)
+        return entry is not None and not entry.stat.is_dir
 
-    def remember(self, stats: list[FileStat], ticket: Ticket) -> None:
-        """Feed the stat cache from a listing."""
-        cache, asked = runtime.caches.stats, time.time() - (time.monotonic() - ticket.time)
-        for stat in stats if self.max_age != 0 else ():
-            if not stat.is_dir:
-                known = Known(stat, asked, private=True)
-                cache._insert(self.key(stat.path), known, ticket, self.max_age)
+    def is_known_directory(self, path: str) -> bool:
+        """Whether a fresh check has found names below `path`, and no file is known to be there."""
+        max_age = self._or_default(self.max_age)
+        since = runtime.invalidations.of_directory(self.endpoint, path)[0]
+        if runtime.caches.stats.get((self._scope, path), max_age, since) is None:
+            return False
+        return self._recall(path, None, max_age, siblings=False) is None
+
+    def begin_directory_check(self, path: str) -> Callable[[], None]:
+        """Call this before asking the store, and call the result if `path` is only a directory."""
+        stats = runtime.caches.stats
+        return partial(
+            stats.put, stats.begin((self._scope, path), self._or_default(self.max_age)), True
+        )
+
+    def listing(self, request: ListRequest, fresh: bool = False) -> list[FileStat]:
+        """All pages, sorted. One that is `fresh` or has a prefix always comes from the store."""
+        listings = runtime.caches.listings
+        key = listings.key_for(self._scope, request)
+        max_age = 0 if fresh or request.prefix else self._or_default(self.listing_max_age)
+        since = runtime.invalidations.of_directory(self.endpoint, request.path)[0]
+        loaded: list[FileStat] = []
+        # `bool` passes over an empty listing. It may mean absence, which is never cached.
+        listing = listings.fetch(
+            key, max_age, since, self._timeout, bool, self._load_listing, request, loaded
+        )
+        return loaded or listing.stats()
+
+    def pages(self, request: ListRequest) -> Iterator[Page]:
+        """The backend's own pages, uncached."""
+        while True:
+            page = self.call(self.backend.list, request)
+            yield page
+            if page.next_token is None:
+                return
+            request = replace(request, token=page.next_token)
 
     def forget(self, path: str, revision: str | None = None) -> None:
-        """Drop what is known of a path and the directories above it, for every identity."""
-        caches = runtime.caches
-        self._common.forgotten.mark(path)
-        for identity in list(self._common.identities):
-            for kind in {"", revision or ""}:
-                if caches.blocks.shared and not self.local:
-                    caches.blocks.shared.set_record(self.key(path, kind, identity), None)
-                caches.stats.delete(self.key(path, kind, identity))
-            above, root = path, self.backend.root
-            while True:
-                caches.stats.delete(self.key(above, "/directory", identity))
-                caches.listings.delete(self.key(above, "/children", identity))
-                caches.listings.delete(self.key(above, "/tree", identity))
-                if above == root:
-                    break
-                above = above.rpartition("/")[0] or root
+        """Outdate what is known of a path and the directories above it, for every identity."""
+        self._invalidate((path,), written=False)
+        self._remove_records(path, revision)
 
     def forget_all(self) -> None:
-        self._common.forgotten.mark_all()
+        runtime.invalidations.mark_all()
         runtime.caches.stats.clear()
         runtime.caches.listings.clear()
 
     @contextmanager
     def changing(self, *paths: str, revision: str | None = None) -> Iterator[None]:
         """Around a change to these paths. Even one that fails may have happened."""
+        # After an interrupt in `__exit__`, the code below runs only when the generator is freed.
+        # Until then, this keeps what was cached before the change from being used.
+        self._invalidate(paths, written=False)
         try:
-            yield
-        finally:
-            for path in paths:
-                self._common.written_in.mark(path.rpartition("/")[0])
-                self.forget(path, revision)
-                runtime.caches.blocks.remove_file(self.file_key(path))
-            if self.local and self._common.caches_metadata:
-                self.forget_all()  # Links and renamed parents give a file any number of names.
+            try:
+                yield
+            finally:
+                self._note_change(paths, revision)
+        except BaseException:
+            self._invalidate(paths, written=True)  # An interrupt may have cut that call short.
+            raise
 
-    def lookup(
+    def _note_change(self, paths: Sequence[str], revision: str | None) -> None:
+        self._invalidate(paths, written=True)
+        for path in paths:
+            self._remove_records(path, revision)
+            runtime.caches.blocks.remove_file(self.file_key(path))
+
+    def _invalidate(self, paths: Sequence[str], written: bool) -> None:
+        if self.local and not runtime.caches_local_stats:
+            return
+        if self.local and written:
+            self.forget_all()  # Links and renamed parents give a file any number of names.
+            return
+        for path in paths:
+            runtime.invalidations.mark(self.endpoint, path, self.backend.root, written)
+
+    def _or_default(self, max_age: float | None) -> float:
+        return runtime.caches.settings.stat_max_age if max_age is None else max_age
+
+    def _recall(
+        self, path: str, revision: str | None, max_age: float, siblings: bool
+    ) -> StatEntry | None:
+        caches = runtime.caches
+        since = runtime.invalidations.of_file(self.endpoint, path, siblings)[0]
+        if cached := caches.stats.get((self._scope, path, revision or ""), max_age, since):
+            entry: StatEntry = cached.value
+            return entry
+        if revision:
+            return None
+        found = caches.listings.find_file(self._scope, path, self.backend.root, max_age, since)
+        return StatEntry(found[1], found[0].value.asked) if found else None
+
+    def _load_listing(
+        self, flight: Entry[Listing], request: ListRequest, loaded: list[FileStat]
+    ) -> Listing:
+        """Ask the store. The caller gets the stats in `loaded`, and so need not unpack them."""
+        caches, asked, start = runtime.caches, time.time(), join(request.path, request.prefix)
+        stats = {}
+        for page in self.pages(request):
+            flight.progress += 1
+            for stat in page.entries:
+                if not request.prefix or stat.path.startswith(start):
+                    stats[stat.path, stat.is_dir] = stat
+        found = [stats[key] for key in sorted(stats)]
+        listing = Listing(found, asked)
+        # Even a listing that will not be served again answers stats.
+        max_age = self._or_default(self.max_age)
+        flight.lifetime = max(max_age, self._or_default(self.listing_max_age))
+        flight.weight = listing.weight
+        if flight.lifetime and flight.weight <= caches.listings.max_weight:
+            listing.pack()
+        if max_age:  # Older stats are looked at first, and would hide what the listing says.
+            keys = zip(repeat(self._scope), listing.paths, repeat(""))
+            caches.stats.delete_older(keys, flight.generation)
+        loaded += found
+        return listing
+
+    def _load_stat(
         self,
+        flight: Entry[StatEntry],
+        caches: Caches,
         path: str,
         revision: str | None,
-        suffices: Callable[[Known], bool],
-        ask: Callable[[Known | None], FileStat],
-        opening: bool = False,
-    ) -> FileStat:
-        """Try this process's cache, then the shared tier, then `ask`, with what the tier had."""
-
-        def accept(known: Known) -> bool:
-            return suffices(known) and self._is_current(known)
-
-        caches, key = runtime.caches, self.key(path, revision or "")
-        known = self.recall(path, revision)
-        if known and suffices(known):
-            self.counters.stat_hits += 1
-            if opening and known.private:
-                self._announce(key, known)
-            return known.stat
-        shared = None if self.local else self.blocks.shared
-        max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
-        forgotten = self._common.forgotten
-
-        def learn() -> tuple[Known, float]:
-            """The answer and its age."""
-            with shared.exclusive(self.file_key(path)) if shared and max_age else nullcontext():
-                record = shared.get_record(key) if shared else None
-                earlier = records.decode(path, record) if record else None
-                now = time.time()
+        suffices: Suffices,
+        ask: Ask,
+        opening: bool,
+    ) -> StatEntry:
+        shared = caches.blocks.shared
+        if shared is None or self.local or not self._cache or is_reentered():
+            self.counters.stat_misses += 1
+            asked = time.time()
+            entry = StatEntry(ask(None), asked, opening)
+        else:
+            max_age, key = flight.lifetime, self._record_key(path, revision, self.identity)
+            # One process asks the store, and the others then find its record.
+            with shared.exclusive(self.file_key(path)) if max_age else nullcontext():
+                record = shared.get_record(key)
+                earlier, now = records.decode(path, record) if record else None, time.time()
+                stamp = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
                 if (
                     earlier
                     and 0 <= now - earlier.asked < max_age
-                    and forgotten.is_before(path, earlier.asked)
-                    and accept(earlier)
+                    and stamp[1] < earlier.asked
+                    and suffices(earlier)
                 ):
                     self.counters.stat_hits += 1
-                    return earlier, now - earlier.asked
+                    flight.began -= now - earlier.asked
+                    flight.generation = stamp[0]  # The last change that it is known to follow.
+                    return earlier
                 self.counters.stat_misses += 1
-                known = Known(ask(earlier), now, opening)
-                if shared and not known.stat.is_dir and forgotten.is_before(path, now):
-                    shared.set_record(key, records.encode(known))
-            self.note_current(known.stat, revision)
-            return known, 0.0
+                entry = StatEntry(ask(earlier), now, opening)
+                self._publish(shared, key, path, entry)
+        self.note_current(entry.stat, revision)
+        return entry
 
-        learned: Known = caches.stats._lookup_or_fetch(key, learn, max_age, accept)
-        return learned.stat
-
-    def _announce(self, key: str, known: Known) -> None:
-        """Without a record, other processes would open the file with a download of their own."""
-        known.private = False
-        shared, path = self.blocks.shared, known.stat.path
-        if shared and self._common.forgotten.is_before(path, known.asked):
+    def _promote(
+        self, caches: Caches, slot: Entry[StatEntry], listing: Entry[Listing], entry: StatEntry
+    ) -> None:
+        """Copy the stat of a file that is being opened from its listing to the stat cache."""
+        slot.began, slot.generation = listing.began, listing.generation
+        caches.stats.put(slot, entry)
+        # Without a record, other processes would open the file with a download of their own.
+        shared, path = caches.blocks.shared, entry.stat.path
+        if shared is not None and self._cache and not is_reentered():
+            key = self._record_key(path, None, self.identity)
             record = shared.get_record(key)
-            if not record or _is_outdated(records.decode(path, record), known):
-                shared.set_record(key, records.encode(known))
+            other = records.decode(path, record) if record else None
+            if not other or (
+                other.asked < entry.asked and other.stat.version != entry.stat.version
+            ):
+                self._publish(shared, key, path, entry)
 
-    def _is_current(self, known: Known) -> bool:
-        """False once this process has written beside the file.
+    def _record_key(self, path: str, revision: str | None, identity: str) -> str:
+        return f"{self.endpoint}:{identity}:{revision or ''}\0{path}"
 
-        Ranks that save a checkpoint together, wait for each other and load it would otherwise each
-        pair their own new file with the others' old ones. An explicit `cache_timeout` stands.
-        """
-        directory = known.stat.path.rpartition("/")[0]
-        return self.max_age is not None or self._common.written_in.is_before(directory, known.asked)
+    def _publish(self, shared: SharedTier, key: str, path: str, entry: StatEntry) -> None:
+        invalidated = runtime.invalidations.of_file(self.endpoint, path, siblings=False)[1]
+        if not entry.stat.is_dir and invalidated < entry.asked:
+            shared.set_record(key, records.encode(entry))
+
+    def _remove_records(self, path: str, revision: str | None) -> None:
+        """Let other processes see a change early. This one goes by its own invalidations."""
+        shared = runtime.caches.blocks.shared
+        if shared is not None and not self.local and not is_reentered():
+            for identity in {self.identity, *self._common.identities}:
+                for each in {None, revision}:
+                    shared.set_record(self._record_key(path, each, identity), None)
 
     def note_current(self, stat: FileStat, revision: str | None) -> None:
         """Free the blocks of versions that have been replaced."""

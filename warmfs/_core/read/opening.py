@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from warmfs._core.read.version import Version, split_key
-from warmfs._core.records import Known
+from warmfs._core.records import StatEntry
 from warmfs._core.requests.download import Download
 from warmfs._core.requests.limiter import MAX_LEVEL
 from warmfs._core.store import Store
@@ -66,7 +66,7 @@ def open_version(
     return Version(store, stat, revision)
 
 
-def _can_open(store: Store, first_read: int, known: Known) -> bool:
+def _can_open(store: Store, first_read: int, known: StatEntry) -> bool:
     """A file that one request brings whole is better read afresh than by an old stat."""
     blocks = store.blocks
     if known.opened or not blocks.enabled:
@@ -76,7 +76,7 @@ def _can_open(store: Store, first_read: int, known: Known) -> bool:
 
 
 def _ask_to_open(
-    store: Store, path: str, revision: str | None, start: int, stop: int, earlier: Known | None
+    store: Store, path: str, revision: str | None, start: int, stop: int, earlier: StatEntry | None
 ) -> FileStat:
     blocks = store.blocks
     keys = blocks.table.keys_of(store.file_key(path))

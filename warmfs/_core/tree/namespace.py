@@ -9,14 +9,12 @@ from contextlib import suppress
 from errno import ENOTDIR
 from typing import NamedTuple
 
-from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import (
     Location,
     below,
     compile_glob,
     has_wildcard,
-    join,
     literal_prefix,
 )
 from warmfs._util.pool import Pool
@@ -63,7 +61,7 @@ class Namespace:
         self, path: str, revision: str | None = None, complete: bool = False, slash: bool = False
     ) -> FileStat:
         """The file or directory. `slash` says that only a directory will do."""
-        store, cache = self.store, runtime.caches.stats
+        store = self.store
         if self.real_directories or revision:
             stat = store.stat(path, revision, complete)
             if slash and not stat.is_dir:
@@ -71,11 +69,9 @@ class Namespace:
             return stat
         if path == store.backend.root:
             return implied(path)
-        # Directories that were asked for with a slash may hide a file, so those are not kept.
-        key = store.key(path, "/directory")
-        if cache.lookup(key, store.max_age) and not cache.lookup(store.key(path), store.max_age):
+        if store.is_known_directory(path):
             return implied(path)
-        ticket = cache._ticket()
+        remember = store.begin_directory_check(path)
         absence = not_found(path)
         if not slash:
             try:
@@ -85,8 +81,8 @@ class Namespace:
             except PermissionError as error:
                 absence = error  # A grant on "d/*" does not cover the name "d".
         if next(self.iter_entries(ListRequest(path, limit=1)), None):
-            if not slash:
-                cache._insert(key, True, ticket, store.max_age)
+            if not slash:  # With a slash, nothing has ruled out a file of the same name.
+                remember()
             return implied(path)
         if slash and (stat := store.stat(path)).is_dir:  # An empty bucket.
             return stat
@@ -294,39 +290,12 @@ class Namespace:
         return children
 
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
-        """All pages, sorted. The list may be the cache's own: do not change it."""
-        store, caches = self.store, runtime.caches
-
-        def fetch() -> tuple[list[FileStat], float]:
-            ticket, start = caches.stats._ticket(), join(path, prefix)
-            entries = {
-                (stat.path, stat.is_dir): stat
-                for stat in self.iter_entries(ListRequest(path, prefix, recursive))
-                if not prefix or stat.path.startswith(start)
-            }
-            found = [entries[key] for key in sorted(entries)]
-            store.remember(found, ticket)
-            return found, 0.0
-
-        key = store.key(path, "/tree" if recursive else "/children")
-        if prefix or fresh:
-            return fetch()[0]
-        # An empty listing may mean absence, which is never cached.
-        found: list[FileStat] = caches.listings._lookup_or_fetch(
-            key, fetch, store.listing_max_age, accept=bool
-        )
-        return found
+        return self.store.listing(ListRequest(path, prefix, recursive), fresh)
 
     def iter_entries(self, request: ListRequest) -> Iterator[FileStat]:
         """The backend's own entries, unsorted and uncached, fetched a page at a time."""
-        while True:
-            page = self.store.call(self.store.backend.list, request)
+        for page in self.store.pages(request):
             yield from page.entries
-            if page.next_token is None:
-                return
-            request = ListRequest(
-                request.path, request.prefix, request.recursive, page.next_token, request.limit
-            )
 
 
 def _with_implied(root: str, entries: list[FileStat], maxdepth: int | None) -> list[FileStat]:
