@@ -1,10 +1,7 @@
 """What the backend offers to gcsfs's users beyond reading and writing."""
 
 import base64
-import gc
 import hashlib
-import pickle
-import tracemalloc
 import warnings
 
 import pytest
@@ -12,7 +9,7 @@ import pytest
 import warmfs
 from tests.backends.gcs_support import MIB, Backend, connect, kinds, listing, noise, write
 from tests.stores import fresh_warmfs  # noqa: F401
-from warmfs.plugins import ListRequest, WriteRequest
+from warmfs.plugins import WriteRequest
 from warmfs.testing import Fault, GCSServer
 
 LARGE = noise(8 * MIB + 300_000)
@@ -110,35 +107,9 @@ def test_a_refresh_can_be_forced(server):
     assert len(server.requests) == 4
 
 
-def test_listed_details_equal_those_of_a_stat(server, backend):
-    for name in ("a b", "é/x?", "1", "o/k%2F"):
-        server.put("b", name, b"x", metadata={"m": name})
-    server.put("b", "typed", b"", content_type="x/y", storage_class="NEARLINE")
-    for stat in listing(backend, "b", recursive=True):
-        expected = backend.stat(stat.path).details
-        assert list(stat.details.items()) == list(expected.items())
-        assert pickle.loads(pickle.dumps(stat)).details == expected
-    assert listing(backend, "b", prefix="o")[0].details == {
-        "bucket": "b",
-        "storageClass": "DIRECTORY",
-    }
-
-
-def test_a_listed_object_takes_little_memory(server, backend):
-    for index in range(500):
-        server.put("b", f"train/shard-{index:06}.tar", b"x", content_type="application/x-tar")
-    backend.list(ListRequest("b/train"))
-    tracemalloc.start()
-    try:
-        page = backend.list(ListRequest("b/train"))
-        gc.collect()
-        held = tracemalloc.get_traced_memory()[0]
-        del page
-        gc.collect()
-        held -= tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
-    assert 100 < held / 500 < 1000
+def test_a_listed_directory_has_gcsfs_keys(server, backend):
+    server.put("b", "d/x", b"")
+    assert listing(backend, "b")[0].details == {"bucket": "b", "storageClass": "DIRECTORY"}
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ class Folders:
         response, in_doubt = _changes.repeat(client, lambda: client.send("POST", route))
         if response.ok:
             return self._await(self._operation(response, source), source, target)
-        if not in_doubt:
+        if not in_doubt or response.status == 403:
             return False
         # The refusal may be due to an earlier attempt, which has ended or is still running.
         return self._await(None, source, target)

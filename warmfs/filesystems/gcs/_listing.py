@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client, Query
-from warmfs.filesystems.gcs._details import Packer
 from warmfs.filesystems.gcs._resources import (
     Resource,
     bucket_route,
@@ -125,7 +124,7 @@ def _ask(client: Client, path: str, query: Query) -> Response:
 def _objects(
     client: Client, response: Response, path: str, within: str, versions: bool = False
 ) -> Page:
-    bucket, packer = split(path)[0], Packer()
+    bucket = split(path)[0]
     items, prefixes, token = parse_page(client, response, path, "storage#objects", within)
     entries = []
     for item in items:
@@ -134,7 +133,7 @@ def _objects(
             continue
         if versions:
             item["IsLatest"] = not item.get("timeDeleted")
-        entries.append(object_stat(f"{bucket}/{item['name']}", item, packer.pack))
+        entries.append(object_stat(f"{bucket}/{item['name']}", item))
     return Page(entries + directories(bucket, prefixes), token)
 
 

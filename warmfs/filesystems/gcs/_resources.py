@@ -4,7 +4,7 @@ import base64
 import errno
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeGuard, TypeVar
 from urllib.parse import quote
@@ -138,13 +138,8 @@ def bucket_stat(name: str, resource: Resource) -> FileStat:
     return FileStat(name, mtime_ns=mtime_ns, is_dir=True, details=details)
 
 
-def object_stat(
-    path: str, resource: Resource, pack: Callable[[str, Resource], Mapping[str, Any]] | None = None
-) -> FileStat:
-    """Raises `OSError` unless every field that the backend relies on is well formed.
-
-    `pack` may replace the details with an equal mapping.
-    """
+def object_stat(path: str, resource: Resource) -> FileStat:
+    """Raises `OSError` unless every field that the backend relies on is well formed."""
     version = _parsed(resource, "generation", _digits, path)
     # Google's own test server leaves out a size of zero.
     size = int(_parsed(resource, "size", _digits, path)) if "size" in resource else 0
@@ -166,7 +161,7 @@ def object_stat(
         version,
         _nanoseconds(details["mtime"] if resource.get("updated") else None),
         checksum=None if crc is None else Checksum("crc32c", crc),
-        details=pack(path, details) if pack else details,
+        details=details,
     )
 
 
