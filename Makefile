@@ -3,13 +3,34 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TESTS := $(BIN)/python -m pytest -q -n auto
 
-.PHONY: demo test test-all lint bench soak
+# What exercises the C extension, or the fallback in its place.
+TRANSPORT_TESTS := $(wildcard tests/backends/test_http*.py) tests/backends/test_target.py \
+	tests/backends/test_long_requests.py tests/backends/test_gcs_reads.py \
+	tests/front/test_large_faults.py tests/front/test_processes.py
+EXTENSION := warmfs/_util/_native.abi3.so
+STRICT := -Wall -Wextra -Werror
+SANITIZE := -g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: demo test test-all test-fallback test-sanitized lint bench soak
 
 demo: $(VENV)/.has-checkpoint
 	$(BIN)/warmfs demo
 
-test: $(VENV)/.has-dev
+test: $(EXTENSION)
 	$(TESTS) --ignore tests/heavy
+
+test-fallback: $(VENV)/.has-dev
+	WARMFS_PURE_PYTHON=1 $(TESTS) $(TRANSPORT_TESTS)
+
+# In a copy, since only a process that has loaded the sanitizer first can import this build. Python
+# does not free everything at exit, so leaks are not looked for.
+test-sanitized: $(VENV)/.has-dev
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	cp -R warmfs tests hatch_build.py pyproject.toml build/sanitized
+	CFLAGS="$(STRICT) $(SANITIZE)" $(BIN)/python build/sanitized/hatch_build.py
+	cd build/sanitized && PYTHONPATH=$$PWD PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
+		$(abspath $(BIN))/python -m pytest -q -n auto -k "not pycurl" $(TRANSPORT_TESTS)
 
 # What needs torch, pandas, Dask and the other consumers, or builds a fresh environment.
 test-all: $(VENV)/.has-consumers
@@ -26,6 +47,10 @@ bench: $(VENV)/.has-bench
 
 soak: $(VENV)/.has-dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Installing builds it too, but carries on if that fails, and does not notice a change to the C.
+$(EXTENSION): $(wildcard warmfs/_util/csrc/*) hatch_build.py $(VENV)/.has-dev
+	CFLAGS="$(STRICT)" $(BIN)/python hatch_build.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -59,7 +59,8 @@ def refuse_other_hosts(event, args):
 
 def enforce():
     for name in list(os.environ):
-        if name.startswith(("WARMFS_", "GCS_", "STORAGE_EMULATOR", "GOOGLE_", "AWS_")):
+        settings = ("WARMFS_", "GCS_", "STORAGE_EMULATOR", "GOOGLE_", "AWS_")
+        if name.startswith(settings) and name != "WARMFS_PURE_PYTHON":
             del os.environ[name]
     os.environ.update(ENVIRONMENT)
     os.environ[_SAVED] = json.dumps(_proxies)

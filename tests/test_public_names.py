@@ -57,7 +57,7 @@ CLASSES = {
     "Stats": """
         as_dict backends bytes_fetched bytes_served bytes_written cached_bytes checksum_failures
         evictions fetched_per_served hedges hit_rate hits max_bytes misses read_ahead_bytes
-        read_ahead_wasted_bytes requests retries stat_hits stat_misses wait_seconds waits
+        read_ahead_wasted_bytes requests retries stat_hits stat_misses transport wait_seconds waits
     """,
     "FetchState": "CREATED ERROR FETCHING FINISHED",
     "RamFileBlockCache": """

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from warmfs._util.extension import describe_transport, transport_name
+
 
 @dataclass(slots=True)
 class Counters:
@@ -54,10 +56,15 @@ class Stats(Counters):
     max_bytes: int = 0
     backends: Mapping[str, Counters] = field(default_factory=dict)
 
+    @property
+    def transport(self) -> str:
+        """Is "native" if requests run on the C extension, and otherwise "pycurl"."""
+        return transport_name()
+
     def as_dict(self) -> dict[str, Any]:
         """Every figure, ready for JSON."""
         rates = {"hit_rate": self.hit_rate, "fetched_per_served": self.fetched_per_served}
-        return asdict(self) | rates
+        return asdict(self) | rates | {"transport": self.transport}
 
     def __str__(self) -> str:
         lines = [f"cache: {format_size(self.cached_bytes)} of {format_size(self.max_bytes)}"]
@@ -78,7 +85,7 @@ class Stats(Counters):
                 f"{c.checksum_failures} checksum failures)",
                 f"  stat cache  {c.stat_hits} hits, {c.stat_misses} misses",
             ]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"transport: {describe_transport()}"])
 
 
 def format_size(size: float) -> str:

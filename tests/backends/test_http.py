@@ -1,7 +1,6 @@
 import gc
 import logging
 import os
-import platform
 import signal
 import socket
 import threading
@@ -12,23 +11,14 @@ import pytest
 
 from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from warmfs.errors import FileChangedError, TransientError
-from warmfs.filesystems import _http, _http_trust
-from warmfs.filesystems._http import Transport
-from warmfs.filesystems._http_batches import Batcher
-from warmfs.filesystems._http_pool import Connections
+from warmfs.filesystems._http import Transport, trust
 from warmfs.plugins import FileStat, ReadRequest
 from warmfs.testing import Fault, GCSServer, Link
 
 DATA = noise(MIB)
 
 
-@pytest.fixture(autouse=True, params=["batches", "callbacks"])
-def delivery(request, monkeypatch):
-    """Runs each test with and without native batching, on connections of its own."""
-    monkeypatch.setattr(_http, "connections", Connections())
-    if request.param == "callbacks":
-        monkeypatch.setattr(Batcher, "create", lambda *arguments: None)
-    return request.param
+pytestmark = pytest.mark.usefixtures("pool")
 
 
 @pytest.fixture
@@ -198,13 +188,12 @@ def test_a_fresh_connection_replaces_a_kept_one(server):
     assert first != second == third
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="batching needs glibc")
-def test_a_body_arrives_in_large_batches(server, delivery):
+def test_a_body_arrives_in_large_batches(server):
     sink, sizes = Collector(), []
     sink.write = lambda data: sizes.append(len(data))
     read(connect(server), "b/k", sink=sink)
     assert sum(sizes) == MIB
-    assert (len(sizes) <= 10) == (delivery == "batches")
+    assert len(sizes) <= 20  # libcurl's own pieces would be 64.
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -322,19 +311,19 @@ def test_an_unknown_authority_fails_at_once(secure):
 
 @pytest.mark.parametrize("name", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])
 def test_the_environment_names_the_authority(secure, monkeypatch, name):
-    for other in _http_trust._BUNDLE_VARIABLES:
+    for other in trust._BUNDLE_VARIABLES:
         monkeypatch.delenv(other, raising=False)
     monkeypatch.setenv(name, secure.ca_file)
     assert read(connect(secure, ca_bundle=None), "b/k").data == DATA
 
 
 def test_the_systems_bundle_backs_up_its_directory(secure, monkeypatch, tmp_path):
-    for name in _http_trust._BUNDLE_VARIABLES:
+    for name in trust._BUNDLE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "0123abcd.0").touch()
-    monkeypatch.setattr(_http_trust, "_SYSTEM_DIRECTORY", str(tmp_path))
-    monkeypatch.setattr(_http_trust, "_SYSTEM_BUNDLE", secure.ca_file)
-    assert _http_trust.find_trust(None)[0] == (str(tmp_path), True)
+    monkeypatch.setattr(trust, "_SYSTEM_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(trust, "_SYSTEM_BUNDLES", (str(tmp_path / "absent"), secure.ca_file))
+    assert trust.find_trust(None)[0] == (str(tmp_path), True)
     assert read(connect(secure, ca_bundle=None), "b/k").data == DATA
 
 

@@ -15,9 +15,9 @@ UNIT = 512 * 1024
 def small_buffers(request, monkeypatch):
     if "limits" not in request.node.name:
         monkeypatch.setattr(_parts, "BUFFER_SIZE", UNIT)
-    held = _parts._census.buffers
+    held = set(_parts._census.buffers)
     yield
-    assert _parts._census.buffers == held
+    assert _parts._census.buffers <= held
 
 
 class Store:

@@ -11,10 +11,8 @@ from tests.backends import test_s3_writes as s3
 from tests.backends.gcs_support import MIB, connect, kinds, noise, write
 from tests.s3_server import S3Server
 from warmfs.errors import TransientError
-from warmfs.filesystems import _http, _http_vigil
-from warmfs.filesystems._http import Transport
-from warmfs.filesystems._http_pool import Connections
-from warmfs.filesystems._http_vigil import Vigil
+from warmfs.filesystems._http import Transport, liveness, transport
+from warmfs.filesystems._http.liveness import LivenessProbe
 from warmfs.filesystems.gcs import _multipart
 from warmfs.filesystems.s3 import _changes
 from warmfs.plugins import Retry, WriteRequest, _retry
@@ -25,10 +23,12 @@ LARGE = noise(8 * MIB + 1)
 
 @pytest.fixture
 def works(monkeypatch):
-    """The size of each request that gets a vigil."""
+    """The size of each request that gets a liveness probe."""
     sizes = []
     monkeypatch.setattr(
-        _http, "Vigil", lambda size, *rest: sizes.append(size) or Vigil(size, *rest)
+        transport,
+        "LivenessProbe",
+        lambda size, *rest: sizes.append(size) or LivenessProbe(size, *rest),
     )
     return sizes
 
@@ -50,7 +50,7 @@ def test_keep_alive_whitespace_is_waited_for():
 
 
 def test_a_silent_completion_is_waited_for_while_the_store_answers(server, monkeypatch):
-    monkeypatch.setattr(_http_vigil, "_SLOWEST_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr(liveness, "_SLOWEST_BYTES_PER_SECOND", 1)
     done = threading.Event()
     server.inject(Fault(kind="multipart_complete", hang=done))
     # A probe comes at most every 0.75 s, so five outlast the deadline.
@@ -60,11 +60,7 @@ def test_a_silent_completion_is_waited_for_while_the_store_answers(server, monke
     assert server.get("bucket", "k") == LARGE
 
 
-@pytest.mark.parametrize("watched", [True, False])
-def test_a_dead_store_gets_no_time_for_its_work(server, monkeypatch, watched):
-    monkeypatch.setattr(_http, "connections", Connections())
-    if not watched:  # As at exit.
-        monkeypatch.setattr(Connections, "_start_watching", lambda self: None)
+def test_a_dead_store_gets_no_time_for_its_work(server, pool):
     server.inject(Fault(hang=threading.Event()))
     with pytest.raises(TransientError, match="silent"):
         Transport().request("POST", f"{server.url}/bucket/k", {}, deadline=0.3, work=1 << 40)
@@ -72,9 +68,9 @@ def test_a_dead_store_gets_no_time_for_its_work(server, monkeypatch, watched):
 
 def test_probes_end_when_the_work_should_have():
     now, probes = [0], []
-    vigil = Vigil(100_000_000, 8, lambda limit: probes.append(now[0]) or True, lambda: now[0])
+    probe = LivenessProbe(100_000_000, 8, lambda timeout: probes.append(now[0]) or True)
     for now[0] in range(100):
-        vigil.shows_life(1 if now[0] < 50 else 2)
+        probe.finds_life(0 if now[0] < 50 else 50, now[0])
     assert probes == [2, 4, 6, 8, 10, 52, 54, 56, 58, 60]
 
 
@@ -125,14 +121,13 @@ def test_an_upload_that_outlasts_the_deadline_is_retried():
     assert requests == [503, 200]
 
 
-@pytest.mark.parametrize(("progress", "attempts"), [(0.5, 2), (20, 6)])
-def test_only_time_without_progress_counts(monkeypatch, progress, attempts):
+@pytest.mark.parametrize(("progress", "attempts"), [(0, 2), (20, 6)])
+def test_only_time_without_progress_counts(progress, attempts):
     now = [1000.0]
-    monkeypatch.setattr(_retry, "_latest", threading.local())
-    _retry.note_progress(0, 999)  # An earlier operation's.
+    _retry.excuse(999)  # An earlier operation's.
 
     def attempt():
-        _retry.note_progress(now[-1], now[-1] + progress)
+        _retry.excuse(progress)
         now.append(now[-1] + 30)
         raise TransientError("silent")
 

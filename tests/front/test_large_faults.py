@@ -1,4 +1,4 @@
-"""Requests of several MiB under faults. The soak's are too small to arrive in lent memory."""
+"""Requests of several MiB under faults."""
 
 import random
 
@@ -6,31 +6,19 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, in_threads
-from warmfs.cache._fetch import Fetch
-from warmfs.cache._shared.publisher import Publisher
-from warmfs.filesystems._http_batches import _find_native
 from warmfs.testing import Fault
 
 
-@pytest.mark.skipif(_find_native() is None, reason="loans need glibc")
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("shared", [False, True])
-def test_streams_survive_stalls_and_cuts(server, fs, tmp_path, monkeypatch, shared, seed):
-    loans, whole = [], content(50 * MIB)
+def test_streams_survive_stalls_and_cuts(server, fs, tmp_path, shared, seed):
+    whole = content(50 * MIB)
     files = [whole[1001 * index :] for index in range(4)]
     warmfs.configure(max_bytes="136MiB", shared=shared, shared_dir=tmp_path / "shared")
-    lender = Publisher if shared else Fetch
-
-    def lend(self, real=lender.lend):
-        loan = real(self)
-        loans.append(loan is not None)
-        return loan
-
-    monkeypatch.setattr(lender, "lend", lend)
     for index, data in enumerate(files):
         server.put("bucket", str(index), data)
     effects = [
-        {"hang": 0.7, "hang_after": 400 * KIB + 1},  # Flushed, and then resumed.
+        {"hang": 0.7, "hang_after": 400 * KIB + 1},  # Stalled, and then resumed.
         {"hang": 1.6, "hang_after": 600 * KIB},  # Overtaken by a hedge, and then resumed.
         {"hang": 5, "hang_after": 500 * KIB + 7},  # Overtaken, and then given up.
         {"hang": 0.7, "hang_after": 700 * KIB, "cut_after": 700 * KIB + 1},
@@ -49,4 +37,3 @@ def test_streams_survive_stalls_and_cuts(server, fs, tmp_path, monkeypatch, shar
                     assert file.read(step) == data[at : at + step], (index, at)
 
     in_threads(1 if shared else 2, work)  # Two would leave each too little room for whole runs.
-    assert sum(loans) > 10

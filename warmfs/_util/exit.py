@@ -2,20 +2,31 @@
 
 import atexit
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 
 
-class _Last:
-    """`atexit` lets go of its arguments only when every handler has run."""
+class _AfterHandlers:
+    """`atexit` drops its handlers' arguments only when all have run, which finalises this."""
 
-    def __init__(self, work: Callable[[], object]) -> None:
-        self._work = work
+    def __init__(self, works: deque[Callable[[], object]]) -> None:
+        self._works = works
 
     def __del__(self) -> None:
         if not threading.main_thread().is_alive():  # Otherwise someone has cleared the handlers.
-            self._work()
+            with ExitStack() as stack:
+                for work in self._works:
+                    stack.callback(work)
 
 
-def after_exit_handlers(work: Callable[[], object]) -> None:
-    """Run `work` after all `atexit` handlers, also those registered earlier, which run later."""
-    atexit.register(id, _Last(work))
+_works: deque[Callable[[], object]] = deque()  # They run from right to left.
+atexit.register(id, _AfterHandlers(_works))
+
+
+def after_exit_handlers(work: Callable[[], object], *, last: bool = False) -> None:
+    """Run `work` after all `atexit` handlers, also those registered earlier, which run later.
+
+    `last` puts it after the other work too, which may depend on what this shuts down.
+    """
+    (_works.appendleft if last else _works.append)(work)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import click
 
 from warmfs import plugins as registry
+from warmfs._util.extension import describe_transport
 from warmfs.cli._bench import bench
 from warmfs.cli._browse import cat, ls, stat
 from warmfs.cli._cache import cache, warm
@@ -41,6 +42,14 @@ class _Commands(click.Group):
             raise click.ClickException(explain(error)) from error
 
 
+def _show_version(ctx: click.Context, option: click.Parameter, asked: bool) -> None:
+    if asked and not ctx.resilient_parsing:
+        from importlib.metadata import version
+
+        click.echo(f"warmfs {version('warmfs')}\ntransport: {describe_transport()}")
+        ctx.exit()
+
+
 @click.group(
     cls=_Commands,
     commands=[ls, stat, cat, cp, rm, warm, cache, checkpoint, plugins, bench, demo],
@@ -48,7 +57,14 @@ class _Commands(click.Group):
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
 )
-@click.version_option(package_name="warmfs", message="warmfs %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and the transport, and exit.",
+)
 @click.option("--debug", is_flag=True, help="Log every request, and show tracebacks.")
 @click.option(
     "--plugin",

@@ -2,9 +2,11 @@
 
 import logging
 import mmap
-import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from warmfs._util.checksums import Crc
@@ -22,6 +24,9 @@ _WINDOW = 16
 _SHARED_WINDOW = 32
 # A file up to this size stays on the heap: touching a huge page costs more than it does.
 _TINY = 256 * 1024
+# Copies keep the GIL, and other threads get their turn between steps of this size. Releasing it for
+# each write would cost up to 5 ms beside a busy thread, where a step takes 0.1 ms.
+_COPY_STEP = 1024 * 1024
 
 MAX_PARTS = 10_000
 MAX_PART_BYTES = 5 * 1024**3
@@ -74,33 +79,37 @@ def part_size(number: int) -> int:
 
 
 class _Census:
-    """Counts the buffers of all writers."""
+    """Knows the buffers of all writers. One that is freed leaves by itself."""
 
     def __init__(self) -> None:
         self._after_fork()
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()  # A dropped writer is aborted from a finaliser.
-        self.buffers = 0
-
-    def add(self, count: int) -> None:
-        with self._lock:
-            self.buffers += count
+        self.buffers: set[weakref.ref[mmap.mmap]] = set()
 
 
 _census = _Census()
 
 
-def _new_buffer() -> memoryview:
-    memory = mmap.mmap(-1, BUFFER_SIZE, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # Faulting in small pages is slower than the network.
-    return memoryview(memory)
+class _Sending:
+    """A part on its way."""
+
+    __slots__ = ("buffers", "ended", "task")
+
+    task: Task[tuple[str, int, int]]
+    """Its result is the part's receipt, CRC and size."""
+
+    def __init__(self, buffers: list[memoryview]) -> None:
+        self.buffers = buffers
+        self.ended = False
 
 
 class PartWriter(Writer):
-    """Cuts what is written into parts for an `Upload`, and sends them while the caller goes on."""
+    """Cuts what is written into parts for an `Upload`, and sends them while the caller goes on.
+
+    After an interrupt in `write` it is unknown how much was taken, so only `abort` is allowed.
+    """
 
     def __init__(self, upload: Upload, crc: Crc) -> None:
         self._upload = upload
@@ -110,36 +119,37 @@ class PartWriter(Writer):
         self._filled = 0
         self._offset = 0
         self._free: list[memoryview] = []
-        self._owned = 0
-        self._flying: dict[Task[tuple[str, int, int]], list[memoryview]] = {}
-        self._parts: list[Task[tuple[str, int, int]]] = []
-        self._begun = False
+        self._owned: list[weakref.ref[mmap.mmap]] = []
+        self._parts: list[_Sending] = []
+        self._in_flight: list[_Sending] = []
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._begun = self._writing = False
         self._parallel = True
         self._failure: BaseException | None = None
 
     def write(self, data: memoryview) -> None:
-        if self._failure is not None:
-            raise self._failure
-        if self._tiny is not None:
-            if len(self._tiny) + len(data) <= _TINY:
-                self._tiny += data
-                return
+        self._check()
+        self._writing = True
+        if self._tiny is not None and len(self._tiny) + len(data) <= _TINY:
+            self._tiny += data
+        else:
             held, self._tiny = self._tiny, None
-            self._fill(memoryview(held))
-        self._fill(data)
+            if held:
+                self._fill(memoryview(held))
+            self._fill(data)
+        self._writing = False
 
     def commit(self) -> None:
-        if self._failure is not None:
-            raise self._failure
+        self._check()
+        self._writing = True
         if not self._begun:
             pieces = self._pieces() if self._tiny is None else [memoryview(self._tiny)]
             self._upload.put(self._part(1, 0, pieces))
         else:
-            self._send()
-            while self._flying:
-                self._collect()
+            self._send_filled()
+            self._wait_until_fewer_than(1)
             whole = 0
-            results = [future.result() for future in self._parts]
+            results = [part.task.result() for part in self._parts]
             for _, crc, size in results:
                 whole = self._crc.combine(whole, crc, size)
             self._upload.complete([receipt for receipt, _, _ in results], self._offset, whole)
@@ -149,83 +159,118 @@ class PartWriter(Writer):
     def abort(self) -> None:
         self._failure = self._failure or ValueError("the write was aborted")
         # A part that lands after the cancellation would stay behind, and be billed.
-        for running in [future for future in self._flying if not future.cancel()]:
-            running.wait()
+        for task in [part.task for part in self._parts if not part.task.cancel()]:
+            task.wait()
         self._release()
         if self._begun:
-            self._begun = False
             try:
                 self._upload.cancel()
             except OSError as error:
                 _log.warning("could not cancel an unfinished upload: %s", error)
+            self._begun = False
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._writing:
+            raise ValueError("an earlier call did not complete, so the write can only be aborted")
 
     def _fill(self, data: memoryview) -> None:
         while data:
             # A full part waits for one more byte, so that the last part is never empty.
-            if self._filled == part_size(len(self._parts) + 1):
-                self._send()
-            used = self._filled % BUFFER_SIZE
-            if not used:
-                self._filling.append(self._take_buffer())
-            count = min(len(data), BUFFER_SIZE - used)
-            self._filling[-1][used : used + count] = data[:count]
-            self._filled += count
-            data = data[count:]
+            size = part_size(len(self._parts) + 1)
+            if self._filled == size:
+                self._send_filled()
+            elif not self._filled and len(data) > size and type(data.obj) is bytes:
+                # The caller cannot change these bytes, so they are sent from where they are.
+                self._wait_until_fewer_than(_WINDOW)
+                self._send([data[:size]], [])
+                data = data[size:]
+            else:
+                used = self._filled % BUFFER_SIZE
+                if not used:
+                    self._filling.append(self._take_buffer())
+                count = min(len(data), BUFFER_SIZE - used, _COPY_STEP)
+                self._filling[-1][used : used + count] = data[:count]
+                self._filled += count
+                data = data[count:]
 
     def _take_buffer(self) -> memoryview:
-        if not self._free and any(future.done() for future in self._flying):
-            self._collect()
-        while not self._free and self._flying and not self._may_grow():
-            self._collect()
+        self._collect()
+        while not self._free and not self._may_grow():
+            self._wait_until_fewer_than(len(self._in_flight))
         if self._free:
             return self._free.pop()
-        buffer = _new_buffer()
-        self._owned += 1
-        _census.add(1)
-        return buffer
+        memory = mmap.mmap(-1, BUFFER_SIZE, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            memory.madvise(
+                mmap.MADV_HUGEPAGE
+            )  # Faulting in small pages is slower than the network.
+        self._owned.append(weakref.ref(memory, _census.buffers.discard))
+        _census.buffers.add(self._owned[-1])
+        return memoryview(memory)
 
     def _may_grow(self) -> bool:
-        if len(self._flying) < 2:
+        if len(self._in_flight) < 2:
             return True
-        return self._owned < _WINDOW and _census.buffers < _SHARED_WINDOW
+        return len(self._owned) < _WINDOW and len(_census.buffers) < _SHARED_WINDOW
 
-    def _send(self) -> None:
-        number = len(self._parts) + 1
+    def _send_filled(self) -> None:
+        self._send(self._pieces(), self._filling)
+        self._filling, self._filled = [], 0
+
+    def _send(self, pieces: list[memoryview], buffers: list[memoryview]) -> None:
+        number, size = len(self._parts) + 1, sum(map(len, pieces))
         if number > MAX_PARTS:
-            raise OSError(f"a file cannot be larger than {self._offset} bytes in this store")
+            self._failure = OSError(
+                f"a file cannot be larger than {self._offset} bytes in this store"
+            )
+            raise self._failure
         if not self._begun:
             self._begun = True
             try:
                 self._parallel = self._upload.begin()
-            except BaseException as error:
+            except Exception as error:
                 self._failure = error
                 raise
-        while self._flying and not self._parallel:
+        if not self._parallel:
+            self._wait_until_fewer_than(1)
+        part = _Sending(buffers)
+        part.task = Task(partial(self._put_part, part, number, self._offset, pieces))
+        self._parts.append(part)  # Before it starts, so that `abort` is sure to know of it.
+        self._in_flight.append(part)
+        self._offset += size
+        _pool.start(part.task.run)
+
+    def _put_part(
+        self, sending: _Sending, number: int, offset: int, pieces: list[memoryview]
+    ) -> tuple[str, int, int]:
+        try:
+            part = self._part(number, offset, pieces)
+            return self._upload.put_part(part), part.crc, part.size
+        except BaseException as error:
+            self._failure = self._failure or error
+            raise
+        finally:
+            pieces.clear()
+            sending.ended = True
+            self._wakeups.put(None)
+
+    def _wait_until_fewer_than(self, count: int) -> None:
+        """Wait for parts to end, until fewer than `count` are in flight."""
+        self._collect()
+        while len(self._in_flight) >= count:
+            # A signal that another thread receives does not end the wait, so it has a timeout.
+            with suppress(Empty):
+                self._wakeups.get(timeout=0.1)
             self._collect()
-        offset, pieces = self._offset, self._pieces()
-
-        def send() -> tuple[str, int, int]:
-            try:
-                part = self._part(number, offset, pieces)
-                return self._upload.put_part(part), part.crc, part.size
-            except BaseException as error:
-                self._failure = self._failure or error
-                raise
-            finally:
-                pieces.clear()
-
-        future = _pool.submit(send)
-        self._parts.append(future)
-        self._flying[future] = self._filling
-        self._offset += self._filled
-        self._filling, self._filled = [], 0
 
     def _collect(self) -> None:
-        """Wait until a part has ended, and take back its buffers."""
-        while not any(future.done() for future in self._flying):
-            next(iter(self._flying)).wait(0.01)
-        for future in [future for future in self._flying if future.done()]:
-            self._free += self._flying.pop(future)
+        """Take back the buffers of the parts that have ended, and raise a part's error."""
+        for part in [part for part in self._in_flight if part.ended]:
+            self._in_flight.remove(part)
+            self._free += part.buffers
+            part.buffers = []
         if self._failure is not None:
             raise self._failure
 
@@ -240,6 +285,6 @@ class PartWriter(Writer):
         return Part(number, offset, sum(map(len, pieces)), pieces, crc)
 
     def _release(self) -> None:
-        _census.add(-self._owned)
-        self._tiny, self._filling, self._free, self._flying = None, [], [], {}
-        self._owned = self._filled = 0
+        _census.buffers.difference_update(self._owned)
+        self._tiny, self._filled = None, 0
+        self._filling, self._free, self._owned, self._parts, self._in_flight = [], [], [], [], []

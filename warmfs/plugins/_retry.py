@@ -16,28 +16,36 @@ _log = logging.getLogger("warmfs.retry")
 
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 8.0
-# A dead store's socket still takes bytes for a moment.
-_SHORTEST_PROGRESS_SECONDS = 1.0
-
-_latest = threading.local()
+# A pause that overruns by more than this means that the process was suspended.
+_LONGEST_OVERRUN_SECONDS = 1.0
 
 
-def note_progress(began: float, ended: float) -> None:
-    """Keep a span of `time.monotonic`, in which a request got on, off this thread's deadline."""
-    if ended - began >= _SHORTEST_PROGRESS_SECONDS:
-        _latest.progress = (began, ended)
+class _Excused(threading.local):
+    seconds = 0.0
 
 
-def _progress_between(start: float, stop: float) -> float:
-    began, ended = getattr(_latest, "progress", (0.0, 0.0))
-    return ended - began if start <= began and ended <= stop else 0.0
+_excused = _Excused()
+
+
+def excuse(seconds: float) -> None:
+    """Keep time that has just passed, and was no fault of the store's, off this thread's deadline.
+
+    That is time spent sending a body, waiting for a free connection, or suspended.
+    """
+    _excused.seconds += seconds
+
+
+def excused_seconds() -> float:
+    """This thread's total. A retry loop extends its deadline by however much this grows."""
+    return _excused.seconds
 
 
 @dataclass(frozen=True)
 class Retry:
     """Repeats an operation while it raises `TransientError`, for up to `deadline` seconds.
 
-    The time that a built-in backend's request spent sending bytes does not count.
+    The time that a built-in backend's request spent sending bytes or waiting for a connection
+    does not count, and neither does time for which the process was suspended.
     """
 
     deadline: float = 60.0
@@ -58,19 +66,19 @@ class Retry:
 
     def call(self, operation: Callable[[], T]) -> T:
         """Return `operation()`, which must be safe to repeat, or raise `TimeoutError`."""
-        began = self.clock()
-        give_up = began + self.deadline
+        give_up = self.clock() - _excused.seconds + self.deadline
         failures = 0
         while True:
             try:
                 return operation()
             except TransientError as error:
                 failures += 1
-                pause, now = self._pause(failures), self.clock()
-                give_up += _progress_between(began, now)
-                began = now
-                if now + pause >= give_up:
+                pause = self._pause(failures)
+                if self.clock() - _excused.seconds + pause >= give_up:
                     raise self._expired(error) from error
                 _log.info("retrying in %.2f s: %s", pause, error)
                 self.on_retry(error)
+            wake_at = time.monotonic() + pause
             self.sleep(pause)
+            if (overrun := time.monotonic() - wake_at) > _LONGEST_OVERRUN_SECONDS:
+                excuse(overrun)

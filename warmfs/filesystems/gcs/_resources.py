@@ -10,8 +10,7 @@ from typing import Any, TypeGuard, TypeVar
 from urllib.parse import quote
 
 from warmfs.errors import not_found
-from warmfs.filesystems._http import Response
-from warmfs.filesystems._http_reply import parse_date
+from warmfs.filesystems._http import Response, parse_date
 from warmfs.plugins import Checksum, FileStat
 
 Resource = dict[str, Any]

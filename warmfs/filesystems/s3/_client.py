@@ -276,6 +276,7 @@ class Client:
             verify if isinstance(verify, bool) else os.fspath(verify),
             self.options.config_kwargs.get("proxies"),
             (certificate, None) if isinstance(certificate, str) else certificate,
+            all_proxy=False,
         )
 
     def _send(self, request: Any, event_name: str, **_: Any) -> Any:

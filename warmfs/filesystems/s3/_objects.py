@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from warmfs.filesystems._http_reply import parse_date
+from warmfs.filesystems._http import parse_date
 from warmfs.plugins import Checksum, FileStat
 
 EMPTY = '"d41d8cd98f00b204e9800998ecf8427e"'

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 _BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_DIRECTORY = "/etc/ssl/certs"
-_SYSTEM_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Alpine, Arch
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # RHEL, Fedora, Amazon Linux
+    "/etc/pki/tls/certs/ca-bundle.crt",  # Their older releases
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",  # macOS, the BSDs
+)
 
 
 class Trust(NamedTuple):
@@ -20,17 +26,18 @@ class Trust(NamedTuple):
 def find_trust(explicit: str | None) -> list[Trust]:
     """The authorities to try in order: a later one is used if an earlier rejects the server.
 
-    OpenSSL parses a whole bundle for every connection, but reads only the certificate it needs
-    from a hashed directory. So the system's directory stands in for the system's bundle, which
-    remains as the fallback since people append to it by hand.
+    OpenSSL parses all of a bundle, but reads only the certificate that it needs from a hashed
+    directory. So the system's directory is tried before the system's bundle, which is still needed
+    since people append to it by hand.
     """
     chosen = explicit or next(filter(None, map(os.environ.get, _BUNDLE_VARIABLES)), None)
+    system = next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
     if chosen is None:
         import certifi
 
-        bundles = [_SYSTEM_BUNDLE] if os.path.isfile(_SYSTEM_BUNDLE) else []
-        return _system_directory() + [Trust(path, False) for path in [*bundles, certifi.where()]]
-    if os.path.realpath(chosen) == os.path.realpath(_SYSTEM_BUNDLE):
+        bundles = [Trust(path, False) for path in (system, certifi.where()) if path]
+        return _system_directory() + bundles
+    if system and os.path.realpath(chosen) == os.path.realpath(system):
         return [*_system_directory(), Trust(chosen, False)]
     # SSL_CERT_DIR may be a list of directories, which OpenSSL splits itself.
     return [Trust(chosen, any(map(os.path.isdir, chosen.split(os.pathsep))))]

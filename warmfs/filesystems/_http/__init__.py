@@ -1,0 +1,6 @@
+"""HTTP/1.1 for the object stores, on libcurl. docs/transport.md describes the parts."""
+
+from warmfs.filesystems._http.reply import Response, parse_date
+from warmfs.filesystems._http.transport import Body, Transport
+
+__all__ = ["Body", "Response", "Transport", "parse_date"]
