@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import cache
+from importlib import import_module
 
 SWITCH = "WARMFS_PURE_PYTHON"
 
@@ -11,7 +12,7 @@ def _import() -> str | None:
     if os.environ.get(SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off"):
         return f"{SWITCH} is set"
     try:
-        import warmfs._util._native  # noqa: F401
+        import_module("warmfs._util._native")
     except ModuleNotFoundError:
         return "it was not built; reinstall warmfs with a C compiler and Python's headers at hand"
     except ImportError as error:

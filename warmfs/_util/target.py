@@ -10,6 +10,9 @@ from warmfs._util.extension import IMPORT_PROBLEM
 if TYPE_CHECKING or IMPORT_PROBLEM:
     from warmfs._util.pure_target import Target, copy_into, new_bytes, prefer_huge_pages
 else:
-    from warmfs._util._native import Target, copy_into, new_bytes, prefer_huge_pages
+    from warmfs._util import _native
+
+    Target, copy_into = _native.Target, _native.copy_into
+    new_bytes, prefer_huge_pages = _native.new_bytes, _native.prefer_huge_pages
 
 __all__ = ["Target", "copy_into", "new_bytes", "prefer_huge_pages"]

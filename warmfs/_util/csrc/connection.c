@@ -15,8 +15,9 @@
 
 /* For all the headers of one request's replies. The fallback has the same limit. */
 #define MAX_HEAD (256 * 1024)
-/* A buffer that has grown beyond this is freed once it is empty. */
-#define MAX_KEPT (256 * 1024)
+/* libcurl keeps a buffer of this size for sending, so only an upload gets a large one. */
+#define SMALL_SEND_BUFFER (16 * 1024L)
+#define LARGE_SEND_BUFFER (128 * 1024L)
 /* libcurl may try several addresses at once. */
 #define MAX_SOCKETS 16
 
@@ -44,6 +45,7 @@ typedef struct {
 
     /* The reply. Its body goes to `target` while there is one, and otherwise to `held`. */
     Buffer head, held;
+    int64_t length;
     Py_ssize_t enough;
     bool body_taken;
     Target *target;
@@ -57,13 +59,12 @@ typedef struct {
     char error[CURL_ERROR_SIZE];
 } Connection;
 
-static bool append(Buffer *buffer, const char *data, size_t size)
+/* `expected` is how large the buffer will probably become. */
+static bool append(Buffer *buffer, const char *data, size_t size, Py_ssize_t expected)
 {
     Py_ssize_t needed = buffer->size + (Py_ssize_t)size;
     if (needed > buffer->capacity) {
-        Py_ssize_t capacity = Py_MAX(needed, 2 * buffer->capacity);
-        if (needed <= MAX_KEPT)
-            capacity = Py_MIN(capacity, MAX_KEPT);
+        Py_ssize_t capacity = needed <= expected ? expected : Py_MAX(needed, 2 * buffer->capacity);
         char *grown = realloc(buffer->data, (size_t)capacity);
         if (!grown)
             return false;
@@ -82,13 +83,6 @@ static void discard(Buffer *buffer)
     *buffer = (Buffer){0};
 }
 
-static void empty(Buffer *buffer)
-{
-    buffer->size = 0;
-    if (buffer->capacity > MAX_KEPT)
-        discard(buffer);
-}
-
 /* libcurl's callbacks. */
 
 static size_t on_header(char *data, size_t Py_UNUSED(one), size_t size, void *context)
@@ -99,17 +93,21 @@ static size_t on_header(char *data, size_t Py_UNUSED(one), size_t size, void *co
         self->own_error = "the reply's headers are too long";
         return 0;
     }
-    return append(&self->head, data, size) ? size : 0;
+    return append(&self->head, data, size, 1000) ? size : 0;
 }
 
 /* Whether the body has just begun, and is known to be too long to be held whole. */
 static bool awaits_target(Connection *self)
 {
-    int64_t length = -1;
-    if (!self->held.size || self->body_taken)
-        return false;
-    curl.easy_getinfo(self->easy, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
-    return length > self->enough;
+    return self->held.size && !self->body_taken && self->length > self->enough;
+}
+
+static bool hold(Connection *self, const char *data, size_t size)
+{
+    if (!self->held.size)
+        curl.easy_getinfo(self->easy, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &self->length);
+    bool fits = 0 < self->length && self->length <= self->enough;
+    return append(&self->held, data, size, fits ? (Py_ssize_t)self->length : 0);
 }
 
 static size_t on_body(char *data, size_t Py_UNUSED(one), size_t size, void *context)
@@ -123,7 +121,7 @@ static size_t on_body(char *data, size_t Py_UNUSED(one), size_t size, void *cont
         /* Otherwise libcurl would go on for up to ten reads, all of which are copied twice. */
         self->paused = true;
         return CURL_WRITEFUNC_PAUSE;
-    } else if (!append(&self->held, data, size)) {
+    } else if (!hold(self, data, size)) {
         return 0;
     }
     self->travelled += (long long)size;
@@ -364,8 +362,8 @@ static PyObject *connection_start(PyObject *object, PyObject *args)
         return NULL;
 
     bool is_get = !strcmp(method, "GET"), is_head = !strcmp(method, "HEAD");
-    empty(&self->head);
-    empty(&self->held);
+    discard(&self->head);
+    discard(&self->held);
     self->repeatable = is_get || is_head;
     self->paused = self->body_taken = false;
     self->sent = false;
@@ -380,6 +378,8 @@ static PyObject *connection_start(PyObject *object, PyObject *args)
         curl.easy_setopt(easy, CURLOPT_UPLOAD, 1L);
         curl.easy_setopt(easy, CURLOPT_INFILESIZE_LARGE, size);
     }
+    curl.easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE,
+                     size > LARGE_SEND_BUFFER ? LARGE_SEND_BUFFER : SMALL_SEND_BUFFER);
     curl.easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)(connect_timeout * 1000) + 1);
     int code = curl.easy_setopt(easy, CURLOPT_URL, url);
     if (!code)
@@ -414,7 +414,7 @@ static PyObject *connection_take(PyObject *object, PyObject *Py_UNUSED(unused))
     if (data && self->held.size) {
         self->body_taken = true;
         if (self->done)
-            empty(&self->held);
+            discard(&self->held);
         self->held.size = 0;
     }
     return data;
@@ -435,7 +435,7 @@ static PyObject *connection_receive(PyObject *object, PyObject *args)
     self->offset = offset + self->held.size;
     self->report_at = report_at > offset ? report_at : INT64_MAX;
     self->body_taken = true;
-    empty(&self->held);
+    discard(&self->held);
     self->target = (Target *)target;
     if (!has_news(self))
         run_without_gil(self, seconds);

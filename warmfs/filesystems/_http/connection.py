@@ -15,8 +15,8 @@ from warmfs.filesystems._http.trust import Trust
 # Servers and NAT tables forget a quiet connection, sometimes without saying so.
 KEEP_SECONDS = 50
 
-# Bytes for each system call. They are copied once more, so they should stay in the CPU's cache.
-_BUFFER_SIZE = 128 * 1024
+# Bytes for each system call. Every connection keeps a buffer of this size, outside the budget.
+_BUFFER_SIZE = 64 * 1024
 
 
 class Route(NamedTuple):
@@ -117,7 +117,6 @@ def _options(route: Route) -> tuple[Option, ...]:
         (pycurl.TCP_KEEPALIVE, 1),
         (pycurl.MAXAGE_CONN, KEEP_SECONDS),
         (pycurl.BUFFERSIZE, _BUFFER_SIZE),
-        (pycurl.UPLOAD_BUFFERSIZE, _BUFFER_SIZE),
         (pycurl.USERAGENT, b"warmfs"),
         # The route has chosen the proxy. Empty values keep libcurl from reading the environment.
         (pycurl.PROXY, proxy.encode()),

@@ -33,7 +33,7 @@ T = TypeVar("T")
 # Besides its socket, a connection has two wake-up channels of libcurl's. Each is an eventfd on
 # Linux, and a pipe elsewhere.
 _WAKE_DESCRIPTORS = 2 if sys.platform == "linux" else 4
-# A connection that has carried a large body keeps about 0.4 MiB of buffers.
+# A connection that has carried a large body keeps about 0.2 MiB of buffers.
 _MAX_CONNECTIONS = 1024
 # How long the bound stays lowered after the process has run out of descriptors.
 _SHORTAGE_SECONDS = 5.0
