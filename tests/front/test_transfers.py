@@ -115,9 +115,12 @@ def test_a_move_between_volumes_copies_and_deletes(stores, monkeypatch):
     store.fill(under("d"))
     os.mkdir(store / "d/hollow")
 
+    refused = []
+
     def across(real):
         def rename(source, *rest, **options):
             if str(source).startswith(store / "d"):
+                refused.append(source)
                 raise OSError(errno.EXDEV, "Invalid cross-device link")
             return real(source, *rest, **options)
 
@@ -128,6 +131,27 @@ def test_a_move_between_volumes_copies_and_deletes(stores, monkeypatch):
     store.fs.mv(store / "d", store / "m", recursive=True)
     assert (os.listdir(store.top), store.files()) == (["m"], under("m"))
     assert os.path.isdir(store / "m/hollow")
+    assert store / "d" in refused
+
+
+@pytest.mark.parametrize("data", [b"", b"data"])
+def test_a_download_into_a_file_object_honours_if_version(store, data):
+    store.put("f", b"old")
+    old = store.fs.version(store / "f")
+    store.put("f", data)
+    with pytest.raises(warmfs.FileChangedError):
+        store.fs.get_file(store / "f", out := io.BytesIO(), if_version=old)
+    assert out.getvalue() == b""
+    store.fs.get_file(store / "f", out, if_version=store.fs.version(store / "f"))
+    assert out.getvalue() == data
+
+
+def test_a_download_into_a_file_object_starts_again_before_its_first_byte(stores):
+    store = stores("gs")
+    store.put("f", data := content(MIB // 2))
+    fault = store.server.inject(Fault(kind="download", times=1, flip_bit=8))
+    store.fs.get_file(store / "f", out := io.BytesIO())
+    assert (out.getvalue(), fault.fired) == (data, 1)
 
 
 @pytest.mark.parametrize("scheme", ["file", "gs", "s3"])

@@ -96,7 +96,7 @@ def test_a_write_is_whole_or_nothing(place, tmp_path, monkeypatch):
     fs.pipe_file(path := f"{top}/a", b"old")
     with pytest.raises(KeyError), fs.open(path, "wb") as file:
         file.write(DATA)
-        assert inner.cat_file(path) == b"old"
+        assert (inner.cat_file(path), len(os.listdir(spool))) == (b"old", 1)
         raise KeyError
     assert inner.cat(f"{top}/*") == {path: b"old"}
     assert os.listdir(spool) == []

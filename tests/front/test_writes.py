@@ -6,7 +6,9 @@ import gc
 import gzip
 import io
 import pickle
+import sys
 import tarfile
+import weakref
 import zipfile
 
 import fsspec
@@ -15,6 +17,7 @@ import pytest
 import warmfs
 from tests.stores import fresh_warmfs  # noqa: F401
 from tests.support import MIB, content, eventually, finish, in_threads, run_script, start_script
+from warmfs._util.reentry import is_reentered
 from warmfs.errors import ChecksumError, UnsupportedError, WriteDeniedError
 from warmfs.testing import Fault
 
@@ -250,6 +253,50 @@ def test_a_handle_left_open_at_exit_is_aborted(store):
     assert "never closed" in process.communicate(timeout=120)[1]
     assert process.returncode == 0
     assert_untouched(store)
+
+
+@pytest.mark.parametrize("ending", ["close", "commit", "discard", "transaction"])
+def test_a_finished_handle_runs_no_python_code_when_it_is_collected(stores, ending):
+    """A Ctrl-C that arrived during such code would be lost."""
+    store, called = stores("file"), []
+    with store.fs.transaction if ending == "transaction" else contextlib.nullcontext():
+        file = store.fs.open(store / "f", "wb")
+        file.write(b"new")
+        getattr(file, "close" if ending == "transaction" else ending)()
+    gc.collect()
+    reference = weakref.ref(file)
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    del file
+    sys.setprofile(None)
+    assert (reference(), called) == (None, [])
+    assert store.files() == ({} if ending == "discard" else {"f": b"new"})
+
+
+def test_exit_is_quiet_after_a_clean_close(stores):
+    store = stores("file")
+    script = f"""{OPEN}
+with warmfs.open(url, "wb", **options) as file:
+    file.write(b"new")
+# As importing torch does, keep warmfs's modules until their globals are cleared.
+sys.kept = dict(sys.modules)
+"""
+    run_script(script, *store.arguments("f"))
+    assert store.files() == {"f": b"new"}
+
+
+def test_a_write_knows_when_it_has_interrupted_another(stores, monkeypatch):
+    store, seen = stores("file"), []
+    writer_class = store.fs._store.backend.writer_class
+
+    def commit(self, real=writer_class.commit):
+        seen.append(is_reentered())
+        if len(seen) == 1:  # As a signal handler would.
+            store.fs.pipe_file(store / "inner", b"inner")
+        real(self)
+
+    monkeypatch.setattr(writer_class, "commit", commit)
+    store.fs.pipe_file(store / "outer", b"outer")
+    assert (seen, store.files()) == ([False, True], {"inner": b"inner", "outer": b"outer"})
 
 
 def test_an_exit_handler_can_close_a_file(store):

@@ -12,6 +12,7 @@ import zipfile
 import fsspec
 import pytest
 
+import warmfs
 from tests.stores import fresh_warmfs, object_store, store, stores  # noqa: F401
 from tests.support import MIB, ROOT, content
 from warmfs import FileChangedError, gfile, plugins
@@ -305,3 +306,11 @@ def test_a_plugins_scheme(tmp_path, monkeypatch):
         assert list(gfile.walk("sqlite://")) == [("sqlite://", [], ["b"])]
     finally:
         plugins.unregister(plugin)
+
+
+def test_a_write_joins_the_filesystems_transaction(tmp_path):
+    with warmfs.filesystem("file").transaction:
+        with gfile.GFile(tmp_path / "f", "w") as file:
+            file.write("new")
+        assert not (tmp_path / "f").exists()
+    assert (tmp_path / "f").read_text() == "new"

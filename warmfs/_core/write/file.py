@@ -10,16 +10,19 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmfs._core.store import Store
 from warmfs._core.write.unwinding import Caller, unclean_caller
 from warmfs._util.exit import after_exit_handlers
+from warmfs._util.reentry import entry_point
 from warmfs.errors import WriteDeniedError
 from warmfs.plugins import Writer, WriteRequest
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+T = TypeVar("T")
 
 _log = logging.getLogger("warmfs.write")
 
@@ -41,6 +44,12 @@ def denial_as_error(path: str) -> Iterator[None]:
         raise WriteDeniedError(f"writing {path!r} was denied: {error}") from error
 
 
+@entry_point
+def _call_backend(operation: Callable[..., T], *arguments: object) -> T:
+    """Writers share connections and upload threads, so a re-entered write must be recognised."""
+    return operation(*arguments)
+
+
 class _Upload(io.RawIOBase):
     """The backend's writer, with small writes buffered."""
 
@@ -51,8 +60,9 @@ class _Upload(io.RawIOBase):
         self._pending = bytearray()
         self._count = 0
         self._pid = os.getpid()
+        backend = store.backend
         with denial_as_error(self._path):
-            self.writer = store.backend.retry.call(lambda: store.backend.open_writer(request))
+            self.writer = _call_backend(backend.retry.call, lambda: backend.open_writer(request))
 
     @property
     def inherited(self) -> bool:
@@ -94,21 +104,21 @@ class _Upload(io.RawIOBase):
     def commit(self) -> None:
         assert self.writer
         with self._store.changing(self._path), denial_as_error(self._path):
-            self.writer.commit()
+            _call_backend(self.writer.commit)
         self.writer = None
 
     def abort(self) -> None:
         writer, self.writer, self._pending = self.writer, None, bytearray()
         if writer and not self.inherited:
             try:
-                writer.abort()
+                _call_backend(writer.abort)
             except Exception as error:  # It must not hide the error that led here.
                 _log.warning("could not clean up the unfinished %r: %s", self._path, error)
 
     def _send(self, data: memoryview) -> None:
         assert self.writer
         with denial_as_error(self._path):
-            self.writer.write(data)
+            _call_backend(self.writer.write, data)
         self._store.counters.bytes_written += len(data)
 
 
