@@ -126,7 +126,7 @@ def variable(name: str) -> str:
 
 
 SETTINGS = tuple(_PARSERS)
-VARIABLES = (*map(variable, SETTINGS),)
+VARIABLES = (*map(variable, SETTINGS), "WARMFS_PURE_PYTHON")
 """Every `WARMFS_` variable. One that is read elsewhere must be added here, or it is warned of."""
 
 

@@ -1,5 +1,7 @@
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -114,3 +116,8 @@ def test_an_unknown_variable_warns(name, advice):
     with pytest.warns(UserWarning, match=f"{name} is not a variable.*{advice}") as caught:
         _settings.load({}, {name: "1", "WARMFS_SHARED": "0", "OTHER": "1"})
     assert len(caught) == 1
+
+
+def test_every_variable_that_the_source_reads_is_known():
+    sources = "".join(path.read_text() for path in Path(warmfs.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r'"(WARMFS_[A-Z_]+)"', sources)) <= set(_settings.VARIABLES)
