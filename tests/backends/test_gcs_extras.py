@@ -92,6 +92,7 @@ def test_the_official_client_is_the_same_caller(token):
         assert client.project == backend.project() == "p"
         assert server.requests[-1].token == backend.credentials().token
         assert server.requests[-1].headers["x-goog-user-project"] == "p"
+        assert backend.official_client() is client
         client.close()
 
 

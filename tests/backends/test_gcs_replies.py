@@ -3,6 +3,8 @@
 import errno
 import json
 import random
+import socket
+from dataclasses import replace
 
 import pytest
 
@@ -199,6 +201,17 @@ def test_a_request_that_was_never_sent_leaves_no_doubt(server, backend, monkeypa
         backend.make_directory("b/marked", {})
     write(backend, "b/n", b"x", "create")
     assert "upload_status" not in kinds(server)
+
+
+def test_a_refused_connection_is_not_a_lost_reply(backend):
+    with socket.socket() as reserved:  # Bound but not listening, so that connections are refused.
+        reserved.bind(("127.0.0.1", 0))
+        client = backend._client
+        working = client.options
+        client.options = replace(working, endpoint=f"http://127.0.0.1:{reserved.getsockname()[1]}")
+        backend.retry = Retry(10, sleep=lambda _: setattr(client, "options", working))
+        with pytest.raises(FileNotFoundError):
+            backend.delete("b/missing")
 
 
 def test_a_malformed_token_reply_is_an_os_error(server, answer):

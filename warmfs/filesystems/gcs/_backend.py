@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -65,6 +66,7 @@ class GCSBackend(Backend):
         self._downloader = Downloader(self._client)
         self._folders = Folders(self._client)
         self._identity: str | None = None
+        self._official_clients: dict[int, Any] = {}  # By process: connections cannot be shared.
 
     def endpoint(self) -> str:
         return self._options.endpoint
@@ -105,15 +107,18 @@ class GCSBackend(Backend):
         self.retry.call(lambda: client.authorizer.refresh(client.patience))
 
     def official_client(self) -> Any:
-        """A new google-cloud-storage `Client` with the same credentials, project and endpoint.
+        """A google-cloud-storage `Client` with the same credentials, project and endpoint.
 
         It also has the same payer, proxy and certificate authorities. warmfs's caches do not see
-        the changes that it makes.
+        the changes that it makes. A forked child that calls this gets a new client.
         """
-        credentials, project = self.credentials(), self.project()
-        from warmfs.filesystems.gcs._google_auth import storage_client
+        if os.getpid() not in self._official_clients:
+            credentials, project = self.credentials(), self.project()
+            from warmfs.filesystems.gcs._google_auth import storage_client
 
-        return storage_client(self._options, credentials, project, self._client.payer())
+            client = storage_client(self._options, credentials, project, self._client.payer())
+            self._official_clients.setdefault(os.getpid(), client)
+        return self._official_clients[os.getpid()]
 
     @classmethod
     def split_revision(cls, path: str) -> tuple[str, str | None]:
