@@ -1,19 +1,14 @@
 """Cached listings. They are packed, and they also answer stats of the files that they name."""
 
-import pickle
-import zlib
-from array import array
 from bisect import bisect_left
-from collections.abc import ItemsView, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from pickle import PicklingError
 
+from warmfs._core.packing import PackedStats
 from warmfs.cache._expiring import Entry, ExpiringCache
-from warmfs.plugins import Checksum, FileStat, ListRequest
+from warmfs.plugins import FileStat, ListRequest
 
-# Neighbours' details differ little, so they are compressed together. One `info` unpacks this many.
-_CHUNK_KEYS = 64
 # The objects behind a listing weigh about as much as this many keys.
 _MIN_WEIGHT = 4
 
@@ -37,11 +32,8 @@ class Listing:
         return max(len(self.paths), _MIN_WEIGHT)
 
     def pack(self) -> None:
-        """Trade the `FileStat`s, which take about 3 kB each on GCS, for a tenth of that."""
-        try:
-            self._stats = _PackedStats(self.paths, self._stats)
-        except (pickle.PicklingError, TypeError, AttributeError):
-            return  # A backend has put more than data into `details`.
+        with suppress(PicklingError, TypeError, AttributeError):  # Such details stay as they are.
+            self._stats = PackedStats(self._stats, self.paths)
 
     def stats(self) -> list[FileStat]:
         return list(self._stats)
@@ -52,89 +44,6 @@ class Listing:
             return None
         stat = self._stats[index]
         return None if stat.is_dir else stat
-
-
-class _PackedStats(Sequence[FileStat]):
-    """Each stat's fixed fields as a small pickle, and its details in a compressed chunk."""
-
-    __slots__ = ("_chunks", "_offsets", "_paths", "_rows")
-
-    def __init__(self, paths: list[str], stats: Sequence[FileStat]) -> None:
-        rows = [
-            pickle.dumps(
-                (s.size, s.version, s.mtime_ns, s.is_dir, s.is_link, s.partial, *(s.checksum or ()))
-            )
-            for s in stats
-        ]
-        details = [s.details if type(s.details) is dict else dict(s.details) for s in stats]
-        self._paths = paths
-        self._rows = b"".join(rows)
-        self._offsets = array("Q", accumulate(map(len, rows), initial=0))
-        self._chunks = [
-            zlib.compress(pickle.dumps(details[start : start + _CHUNK_KEYS]), 1)
-            for start in range(0, len(details), _CHUNK_KEYS)
-        ]
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._unpack(index, self._offsets[index], self._offsets[index + 1])
-
-    def __iter__(self) -> Iterator[FileStat]:
-        for index, (start, stop) in enumerate(pairwise(self._offsets)):
-            yield self._unpack(index, start, stop)
-
-    def _unpack(self, index: int, start: int, stop: int) -> FileStat:
-        size, version, mtime_ns, is_dir, is_link, partial, *crc = pickle.loads(
-            self._rows[start:stop]
-        )
-        details = _PackedDetails(self._chunks[index // _CHUNK_KEYS], index % _CHUNK_KEYS)
-        checksum = Checksum(*crc) if crc else None
-        path = self._paths[index]
-        return FileStat(path, size, version, mtime_ns, is_dir, is_link, checksum, details, partial)
-
-
-@lru_cache(maxsize=4)  # Keys are mostly asked about in order.
-def _unpack_chunk(chunk: bytes) -> list[dict[str, Any]]:
-    details: list[dict[str, Any]] = pickle.loads(zlib.decompress(chunk))
-    return details
-
-
-class _PackedDetails(Mapping[str, Any]):
-    """One key's details, unpacked when they are first read. It pickles as a dictionary."""
-
-    __slots__ = ("_chunk", "_index", "_unpacked")
-
-    def __init__(self, chunk: bytes, index: int) -> None:
-        self._chunk, self._index = chunk, index
-        self._unpacked: dict[str, Any] | None = None
-
-    def _dict(self) -> dict[str, Any]:
-        if self._unpacked is None:
-            self._unpacked = _unpack_chunk(self._chunk)[self._index]
-        return self._unpacked
-
-    def __getitem__(self, name: str) -> Any:
-        return self._dict()[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._dict()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._dict())
-
-    def __len__(self) -> int:
-        return len(self._dict())
-
-    def items(self) -> ItemsView[str, Any]:
-        return self._dict().items()
-
-    def __repr__(self) -> str:
-        return repr(self._dict())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._dict(),)
 
 
 class ListingCache(ExpiringCache[Listing]):
