@@ -11,8 +11,8 @@ import math
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable, MutableSequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -32,6 +32,8 @@ _SWEEP_INTERVAL_SECONDS = 1.0
 _WAITING_SHARE = 0.25
 # Adding up the weights takes a pass over the cache, so an eviction makes room for many entries.
 _WEIGHT_AFTER_EVICTION = 7 / 8
+# Stands in for a landed flight's list, which would lengthen every pass of the garbage collector.
+_NO_WAITERS: deque[SimpleQueue[None]] = deque(maxlen=0)
 
 
 class Entry(Generic[V]):
@@ -56,7 +58,7 @@ class Entry(Generic[V]):
         self.progress = 0
         """A long load raises this now and then, so that its waiters go on waiting."""
         self.thread = threading.get_ident()
-        self.waiters: list[SimpleQueue[None]] = []
+        self.waiters: MutableSequence[SimpleQueue[None]] = []
         self.error: Exception | None = None
         self.loaded = self.landed = False
 
@@ -254,8 +256,9 @@ class ExpiringCache(Generic[V]):
     def _land(self, flight: Entry[V]) -> None:
         """End a flight and wake its waiters. It is safe to repeat."""
         flight.landed = True
-        for waiter in flight.waiters:
+        for waiter in list(flight.waiters):
             waiter.put(None)
+        flight.waiters = _NO_WAITERS
         if self._flights.get(flight.key) is flight:
             self._flights.pop(flight.key, None)
 
