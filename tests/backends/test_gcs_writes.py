@@ -1,3 +1,5 @@
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,8 +8,9 @@ from tests.backends.gcs_support import MIB, connect, kinds, noise, tidy_server, 
 from warmfs.errors import ChecksumError, FileChangedError
 from warmfs.filesystems.gcs import _changes
 from warmfs.plugins import WriteRequest
-from warmfs.testing import Fault
+from warmfs.testing import Fault, GCSServer
 
+WRITING_MODULES = tuple(f"gcs/_{name}.py" for name in ("append", "changes", "resumable", "upload"))
 LARGE = noise(16 * MIB + 12_345)
 SIZES = pytest.mark.parametrize("data", [b"new", LARGE], ids=["small", "large"])
 FAILURES = pytest.mark.parametrize(
@@ -331,3 +334,40 @@ def test_metadata(server, backend):
     assert (details["metadata"], details["contentType"]) == ({"b": "2"}, "x/y")
     with pytest.raises(FileNotFoundError):
         backend.set_metadata("b/missing", {"a": "1"}, {})
+
+
+@pytest.mark.parametrize("mode", ["overwrite", "create", "append"])
+def test_an_interrupt_at_any_line_leaves_a_whole_file_and_no_litter(mode):
+    def interrupt_at(count):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.endswith(WRITING_MODULES):
+                return None
+            if event == "line" and next(lines) == count:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    with GCSServer() as server:
+        server.create_bucket("b")
+        backend, old = connect(server), b"" if mode == "create" else b"old"
+        whole = b"oldnew" if mode == "append" else b"new"
+        for count in itertools.count():
+            name, previous = str(count), sys.gettrace()
+            if old:
+                server.put("b", name, old)
+            try:
+                sys.settrace(interrupt_at(count))
+                write(backend, f"b/{name}", b"new", mode)
+                break
+            except KeyboardInterrupt:
+                assert name not in server.names("b") or server.get("b", name) in (old, whole)
+            finally:
+                sys.settrace(previous)
+        assert count > 20 and server.get("b", name) == whole
+        assert not [name for name in server.names("b") if ".warmfs" in name]
+        # A session cannot be cancelled before its address is read, but then it holds no bytes.
+        fed = {("b", request.name) for request in server.requests if request.kind == "upload_chunk"}
+        assert fed.isdisjoint(server.open_uploads)

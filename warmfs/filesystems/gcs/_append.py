@@ -145,13 +145,18 @@ class AppendUpload:
         try:
             publish_temporary()
             self._client.retry.call(attempt)
-        finally:
-            try:
-                delete(self._client, self._temporary)
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                _log.warning("could not remove %r: %s", self._temporary, error)
+            self._remove_temporary()  # Inside the `try`, so that an interrupt here repeats it.
+        except BaseException:
+            self._remove_temporary()
+            raise
+
+    def _remove_temporary(self) -> None:
+        try:
+            delete(self._client, self._temporary)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            _log.warning("could not remove %r: %s", self._temporary, error)
 
     def _compose(self, base: Resource | None, size: int, crc: int) -> FileStat | None:
         """The new object, or None if the current one is no longer `base`."""
