@@ -28,7 +28,8 @@ from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._resources import download_stat, object_stat
 from warmfs.plugins import ListRequest, WriteRequest
 from warmfs.testing import Fault, GCSServer
-from warmfs.testing._server import _downloads
+from warmfs.testing._server import _downloads, _routes
+from warmfs.testing._server._messages import Reply
 
 DATA = noise(300_000)
 
@@ -108,7 +109,7 @@ def test_a_public_object_is_never_read_from_googles_cache(server, backend):
 
 @pytest.fixture
 def bare_ranges(monkeypatch):
-    """As Cloud Storage has been seen to answer."""
+    """A server whose XML API leaves the checksum out of a range, as the JSON API does."""
 
     def headers(item, request, real=_downloads.object_headers):
         found = real(item, request)
@@ -129,20 +130,46 @@ def test_a_whole_read_is_verified_when_ranges_carry_no_checksum(server, bare_ran
     assert (fs.cat_file("b/new"), fault.fired, warmfs.stats().checksum_failures) == (data, 1, 1)
 
 
-def test_small_files_take_one_request_when_ranges_carry_no_checksum(server, bare_ranges):
-    backend = connect(server)
-    server.put("b", "small", b"small")
-    server.put("b", "empty", b"")
+def test_only_the_xml_api_sends_a_checksum_with_a_range(server, backend):
+    first = read(backend, "b/k", 0, 100).stat
+    pinned = read(backend, "b/k", 0, 100, version=first.version).stat
+    assert [request.api for request in server.requests] == ["xml", "json"]
+    assert (first.checksum, pinned.checksum) == (("crc32c", crc32c(DATA)), None)
 
-    def opening(name):
-        server.clear_log()
-        assert read(backend, f"b/{name}", stop=100).data == server.get("b", name)[:100]
-        return ["ranged" if r.range else "whole" if r.span else "stat" for r in server.requests]
 
-    assert opening("small") == ["ranged", "stat"]
-    assert [opening(name) for name in ("small", "empty", "k", "small")] == [["whole"]] * 4
-    assert [opening("k") for _ in range(5)] == [["whole"]] * 3 + [["ranged"]] * 2
-    assert opening("small") == ["ranged", "stat"]
+@pytest.mark.parametrize("size", [1000, MIB])
+@pytest.mark.parametrize("name", ["new", "a b/%2F?#é+", "a//b"])
+def test_a_whole_read_is_verified_without_a_stat(server, size, name):
+    fs = warmfs.filesystem("gs", token="anon", endpoint_url=server.url)
+    server.put("b", name, data := noise(size))
+    assert fs.cat_file(f"b/{name}") == data
+    assert ("stat" in kinds(server)) == (name == "a//b")  # Which goes to the JSON API.
+    warmfs.clear_cache()
+    server.inject(Fault(kind="download", flip_bit=True, times=1))
+    assert (fs.cat_file(f"b/{name}"), warmfs.stats().checksum_failures) == (data, 1)
+
+
+@pytest.mark.parametrize("status", [200, 400, 403, 404, 405, 500, 501])
+def test_an_endpoint_without_the_xml_api_is_asked_once(server, backend, monkeypatch, status):
+    def download(call):
+        if call.request.api == "xml":
+            return Reply(status, {}, [b"<html>Some other page</html>"])
+        return _downloads.download(call)
+
+    monkeypatch.setattr(_routes, "download", download)
+    for _ in range(2):
+        sink = backend.retry.call(lambda: read(backend, "b/k"))
+        assert (sink.data, sink.stat.checksum) == (DATA, ("crc32c", crc32c(DATA)))
+    with pytest.raises(FileNotFoundError):
+        read(backend, "b/missing")
+    assert [request.api for request in server.requests].count("xml") == 1
+
+
+def test_a_missing_object_costs_one_request_and_keeps_the_xml_api(server, backend):
+    with pytest.raises(FileNotFoundError):
+        read(backend, "b/missing")
+    read(backend, "b/k")
+    assert [request.api for request in server.requests] == ["xml", "xml"]
 
 
 def test_a_small_file_is_not_given_its_successors_checksum(server, bare_ranges):

@@ -35,7 +35,9 @@ def test_ranges(server, ask, target, wanted, status, content_range, body):
     )
     assert answer.headers["x-goog-generation"] == str(generation)
     assert answer.headers["x-goog-stored-content-length"] == "10"
-    assert answer.headers["x-goog-hash"] == "crc32c=KAwGng==,md5=eB5eJF1ptWaXm4bijSPyxw=="
+    hashes = "crc32c=KAwGng==,md5=eB5eJF1ptWaXm4bijSPyxw=="
+    is_json_range = status == 206 and "alt=media" in target
+    assert answer.headers["x-goog-hash"] == (None if is_json_range else hashes)
 
 
 @pytest.mark.parametrize(

@@ -122,14 +122,12 @@ class Transport:
         describe: Callable[[Response, int], FileStat],
         stat: Callable[[], FileStat],
         deadline: float,
-        ranged: bool = True,
     ) -> Response | None:
         """Do `Backend.read` with a GET, or return an error response with `sink` untouched.
 
-        `sink` may be a `DirectSink`. Without `ranged`, all of the file is asked for, and dropped
-        after the range. `describe` builds the stat from a reply's headers and the file's size; its
-        version is held to `request.version`. `stat` asks the store, and is called only if a reply
-        does not give the size, or if it is a 416 and `describe` finds no version ("").
+        `sink` may be a `DirectSink`. `describe` builds the stat from a reply's headers and the
+        file's size; its version is held to `request.version`. `stat` asks the store, and is called
+        only if a reply does not give the size, or if it is a 416 and `describe` finds no version.
         """
 
         def consume(exchange: Exchange, head: Response) -> Response | None:
@@ -140,8 +138,7 @@ class Transport:
                 raise changed(request.path)
             return _read_reply(url, exchange, head)
 
-        if ranged:
-            headers = {"Range": f"bytes={request.start}-{request.stop - 1}", **headers}
+        headers = {"Range": f"bytes={request.start}-{request.stop - 1}", **headers}
         fresh = request.fresh_connection
         try:
             return self._run(

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 from urllib.parse import quote
 
 from warmfs.errors import ChecksumError
@@ -79,11 +79,12 @@ class Client:
     def authorized(self, send: Callable[[Mapping[str, str]], R]) -> R:
         """Call `send` with the credentials' headers, and once more if they were out of date."""
         headers = self.authorizer.headers(self.patience)
-        response = send(headers)
-        if response is not None and response.status == 401:
+        response = _plain(send(headers))
+        # To a request without credentials, the XML API says 403 where the JSON API says 401.
+        if response is not None and response.status in ((401,) if headers else (401, 403)):
             fresh = self.authorizer.replace(headers, self.patience)
             if fresh is not None:
-                return send(fresh)
+                return _plain(send(fresh))
         return response
 
     def send(
@@ -103,9 +104,9 @@ class Client:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
 
         def attempt(auth: Mapping[str, str]) -> Response:
-            sent, patience = {**auth, **extra}, self.patience
-            return _plain(
-                self.transport.request(method, url, sent, data, deadline=patience, work=work)
+            sent = {**auth, **extra}
+            return self.transport.request(
+                method, url, sent, data, deadline=self.patience, work=work
             )
 
         return self.authorized(attempt)
@@ -141,12 +142,14 @@ class Client:
         return response.error(path, detail)
 
 
-def _plain(response: Response) -> Response:
+def _plain(response: R) -> R:
     """The reply under the status that says what it means."""
+    if response is None:
+        return response
     if response.status == 400 and b"<Code>ExpiredToken<" in response.body:
-        return response._replace(status=401)
+        return cast(R, response._replace(status=401))
     if response.status == 412 and _POLICY.search(response.body):
-        return response._replace(status=403)  # No precondition of ours has failed.
+        return cast(R, response._replace(status=403))  # No precondition of ours has failed.
     return response
 
 

@@ -1,11 +1,13 @@
 """Ranged reads of one generation."""
 
 import errno
+from collections.abc import Callable
 from dataclasses import replace
+from urllib.parse import quote
 
 from warmfs.errors import FileChangedError, TransientError, changed
 from warmfs.filesystems._http import Response
-from warmfs.filesystems.gcs._client import Client, uncached
+from warmfs.filesystems.gcs._client import Client, Query, uncached
 from warmfs.filesystems.gcs._resources import (
     EMPTY,
     download_stat,
@@ -17,7 +19,9 @@ from warmfs.plugins import FileStat, ReadRequest, Sink
 
 # The most that is held back at once from a server that does not name generations.
 _STEP = 8 * 1024 * 1024
-_MAX_LEAD = 4
+_GOOGLE = "https://storage.googleapis.com"
+# Paths that begin with these are the JSON API's.
+_JSON_ROOTS = ("storage", "download", "upload", "batch")
 
 
 class _NoGenerationError(Exception):
@@ -41,26 +45,63 @@ class _Buffer:
 
 
 class Downloader:
+    """Asks the XML API which generation is current, and the JSON API for a pinned one.
+
+    Only the XML API sends the object's checksum with a range, which saves the first read of a file
+    a second request. Many emulators lack that API, so an endpoint has to show that it has it.
+    """
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._names_generations = True
-        # Cloud Storage may leave the checksum out of a ranged reply. A file that one request brings
-        # whole then costs a stat, and a larger one that is asked for whole costs its connection.
-        # So opening follows the kind that has lately been more common.
-        self._ranges_lack_checksums = False
-        self._lead_of_small = 0
+        self._has_xml = True if client.options.endpoint == _GOOGLE else None
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
+        wants_xml = request.version is None and self._has_xml is not False
+        route = _xml_route(request.path) if wants_xml else None
+        if route and self._get_xml(route, request, sink):
+            return
         if self._names_generations:
             try:
-                return self._get(request, sink, assume=None)
+                return self._get_json(request, sink, assume=None)
             except _NoGenerationError:
                 self._names_generations = False
         self._read_between_stats(request, sink)
 
-    def _get(self, request: ReadRequest, sink: Sink, assume: str | None) -> None:
-        client, path = self._client, request.path
-        opening = request.version is None and request.start == 0
+    def _get_xml(self, route: str, request: ReadRequest, sink: Sink) -> bool:
+        """Returns False, with `sink` untouched, if the endpoint does not speak the XML API."""
+
+        def describe(response: Response, size: int) -> FileStat:
+            stat = download_stat(request.path, response, size, None)
+            if response.status == 416:
+                return stat
+            if "x-goog-generation" not in response.headers:
+                raise _NoGenerationError
+            _require_stored_bytes(response, request.path)
+            self._has_xml = True
+            return self._with_checksum(request, stat)
+
+        query = {"generation": request.revision, **uncached()}
+        try:
+            error = self._get(route, query, request, sink, describe)
+        except _NoGenerationError:
+            pass
+        except TransientError as failure:
+            if (
+                failure.status == 500 and not self._has_xml
+            ):  # An emulator's answer to a strange URL.
+                self._has_xml = False
+            raise
+        else:
+            if error is None:
+                return True
+            if self._has_xml or 300 <= error.status < 400 or b"<Code>" in error.body:
+                raise self._error(error, request.path)
+        self._has_xml = self._has_xml or False
+        return False
+
+    def _get_json(self, request: ReadRequest, sink: Sink, assume: str | None) -> None:
+        path = request.path
 
         def describe(response: Response, size: int) -> FileStat:
             stat = download_stat(path, response, size, request.version)
@@ -69,16 +110,28 @@ class Downloader:
                 if not stat.version and assume is None:
                     raise _NoGenerationError
                 self._names_generations = "x-goog-generation" in response.headers
-                if opening:
-                    return self._opened(request, stat, response.status == 206)
+                if request.version is None:
+                    return self._with_checksum(request, stat)
             return stat if stat.version or assume is None else replace(stat, version=assume)
 
         generation = generation_of(request.version)
         query = {"alt": "media", "generation": request.revision, "ifGenerationMatch": generation}
         if generation is None:  # A cached reply for a pinned generation has the right bytes.
             query |= uncached()
-        url = client.options.endpoint + client.target(f"/download{object_route(path)}", query)
-        refusal = client.authorized(
+        if error := self._get(f"/download{object_route(path)}", query, request, sink, describe):
+            raise self._error(error, path)
+
+    def _get(
+        self,
+        route: str,
+        query: Query,
+        request: ReadRequest,
+        sink: Sink,
+        describe: Callable[[Response, int], FileStat],
+    ) -> Response | None:
+        client = self._client
+        url = client.options.endpoint + client.target(route, query)
+        return client.authorized(
             lambda auth: client.transport.read(
                 url,
                 # Otherwise the store inflates a gzip-encoded object, and ignores the range.
@@ -88,23 +141,17 @@ class Downloader:
                 describe=describe,
                 stat=lambda: self._stat(request),
                 deadline=client.patience,
-                ranged=not (opening and self._ranges_lack_checksums and self._lead_of_small > 0),
             )
         )
-        if refusal is not None:
-            if refusal.ok:
-                raise OSError(errno.EPROTO, f"HTTP {refusal.status} to a download", path)
-            raise client.error(refusal, path)
 
-    def _opened(self, request: ReadRequest, stat: FileStat, ranged: bool) -> FileStat:
-        """Add the checksum of a small file, whose reader will not ask for it."""
-        small = stat.size <= request.stop
-        lead = self._lead_of_small + (1 if small else -1)
-        self._lead_of_small = min(max(lead, -_MAX_LEAD), _MAX_LEAD)
-        if stat.checksum or not ranged:
-            return stat
-        self._ranges_lack_checksums = True
-        if not small:
+    def _error(self, response: Response, path: str) -> OSError:
+        if response.ok:
+            return OSError(errno.EPROTO, f"HTTP {response.status} to a download", path)
+        return self._client.error(response, path)
+
+    def _with_checksum(self, request: ReadRequest, stat: FileStat) -> FileStat:
+        """Ask for a missing checksum if this request brings the whole file: its reader will not."""
+        if stat.checksum or request.start > 0 or stat.size > request.stop:
             return stat
         complete = self._stat(request)
         if complete.version != stat.version:
@@ -133,7 +180,7 @@ class Downloader:
             step = replace(request, start=start, stop=min(stop, start + _STEP))
             pinned, buffer = replace(step, version=stat.version), _Buffer(sink)
             try:
-                self._get(pinned, buffer, assume=stat.version)
+                self._get_json(pinned, buffer, assume=stat.version)
                 if self._stat(pinned).version != stat.version:
                     raise changed(request.path)
             except FileChangedError:
@@ -149,6 +196,14 @@ class Downloader:
             sink.write(buffer.data)
         if stop <= request.start:
             sink.begin(stat)
+
+
+def _xml_route(path: str) -> str | None:
+    """None for a name that a proxy or the server might take for another in a URL's path."""
+    segments = path.split("/")
+    if len(segments) < 2 or segments[0] in _JSON_ROOTS or {"", ".", ".."}.intersection(segments):
+        return None
+    return f"/{quote(path)}"
 
 
 def _require_stored_bytes(response: Response, path: str) -> None:

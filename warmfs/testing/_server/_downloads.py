@@ -30,6 +30,8 @@ def download(call: Call) -> Reply:
         start, stop = (start - 1, stop - 1) if start else (min(1, size - 1), min(stop + 1, size))
     if span:
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        if request.api == "json":  # The service does send it with a range of the XML API.
+            headers.pop("x-goog-hash", None)
     if request.headers.get("x-amz-checksum-mode") == "ENABLED" and stop - start == size:
         headers["x-amz-checksum-crc32c"] = item.content.crc32c
         headers["x-amz-checksum-type"] = "FULL_OBJECT"
