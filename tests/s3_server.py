@@ -10,6 +10,7 @@ moto keeps its buckets in the process, so servers that run at once share them.
 """
 
 import base64
+import gzip
 import hashlib
 import io
 import re
@@ -17,7 +18,7 @@ import socket
 import threading
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from urllib.parse import parse_qsl, unquote
 
@@ -106,6 +107,10 @@ class S3Server:
     """By bucket. A request signed for another region is turned away."""
     name: str | None = None
     """The Server header."""
+    like_ceph: bool = False
+    """Behave as Ceph 16 does; see `as_ceph_sees` and `as_ceph_answers`."""
+    inflates: bool = False
+    """As Cloudflare R2, decompress a gzip-encoded object unless the request accepts gzip."""
     ssl_context: object = None
     log: list = field(default_factory=list)
     faults: list = field(default_factory=list)
@@ -181,11 +186,8 @@ class S3Server:
             response = error(fault.status, fault.code)
         else:
             with self._lock:
-                response = (
-                    self._check_access(seen, signed, environ["RAW_URI"])
-                    or check_digests(seen, body)
-                    or self._check_conditions(seen)
-                    or self._through_moto(seen, environ)
+                response = self._check_access(seen, signed, environ["RAW_URI"]) or self._answer(
+                    seen, environ, body
                 )
         fault.after()
         if self.name:
@@ -198,6 +200,22 @@ class S3Server:
             environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         start_response(response.status, response.headers.to_wsgi_list())
         return [data]
+
+    def _answer(self, seen, environ, body):
+        like_ceph = self.like_ceph and seen.key != SETUP_KEY
+        if like_ceph:
+            seen = as_ceph_sees(seen, environ)
+        inflate = self.inflates and seen.key != SETUP_KEY and must_inflate(seen)
+        if inflate:
+            environ.pop("HTTP_RANGE", None)
+        response = (
+            check_digests(seen, body)
+            or self._check_conditions(seen)
+            or self._through_moto(seen, environ)
+        )
+        if like_ceph:
+            as_ceph_answers(seen, response)
+        return inflated(seen, response) if inflate and response.status_code == 200 else response
 
     def _record(self, seen):
         with self._lock:
@@ -236,9 +254,9 @@ class S3Server:
         if seen.query.get("uploadId") in self._completed:
             return error(404, "NoSuchUpload")
         completes = seen.method == "POST" and "uploadId" in seen.query
-        if completes and "if-match" in headers:
+        if (completes or seen.method == "PUT") and "if-match" in headers:
             return mismatch(seen.path, {}, headers["if-match"])
-        if seen.method in ("GET", "HEAD") and "uploadId" not in seen.query:
+        if seen.method in ("GET", "HEAD") and not seen.query.keys() & {"uploadId", "tagging"}:
             return self._check_customer_key(seen.path, headers.get(CUSTOMER_KEY))
         if source := headers.get("x-amz-copy-source"):
             path, _, query = source.lstrip("/").partition("?")
@@ -273,10 +291,58 @@ class S3Server:
         return response
 
 
-def mismatch(path, query, etag):
+def as_ceph_sees(seen, environ):
+    """Ceph 16 ignores CRCs, and every condition of a copy or of a multipart upload.
+
+    It loses the tags of both. It compares the `If-Match` of a PUT with an ETag that has no quotes.
+    """
+    ignored = ["x-amz-checksum-", "x-amz-sdk-checksum-", "x-amz-copy-source-if-"]
+    if "uploadId" in seen.query or "x-amz-copy-source" in seen.headers:
+        ignored += ["if-match", "if-none-match"]
+    if "uploads" in seen.query or "x-amz-copy-source" in seen.headers:
+        ignored += ["x-amz-tagging"]
+    headers = {n: v for n, v in seen.headers.items() if not n.startswith(tuple(ignored))}
+    for name in seen.headers.keys() - headers.keys():
+        del environ["HTTP_" + name.upper().replace("-", "_")]
+    if headers.get("x-amz-metadata-directive") == "REPLACE":
+        environ["HTTP_X_AMZ_TAGGING_DIRECTIVE"] = "REPLACE"
+    if seen.method == "PUT" and "if-match" in headers:
+        headers["if-match"] = environ["HTTP_IF_MATCH"] = f'"{headers["if-match"]}"'
+    return replace(seen, headers=headers)
+
+
+def as_ceph_answers(seen, response):
+    """The ETag of a copy has no quotes, and that of a completed upload is empty."""
+    if response.status_code == 200 and "x-amz-copy-source" in seen.headers:
+        unquoted = rb"<ETag>(?:\"|&quot;|&#34;)(.*?)(?:\"|&quot;|&#34;)</ETag>"
+        response.set_data(re.sub(unquoted, rb"<ETag>\1</ETag>", response.get_data()))
+    elif response.status_code == 200 and seen.method == "POST" and "uploadId" in seen.query:
+        response.set_data(re.sub(rb"<ETag>.*?</ETag>", b"<ETag></ETag>", response.get_data()))
+
+
+def must_inflate(seen):
+    reads = seen.method in ("GET", "HEAD") and "/" in seen.path and "tagging" not in seen.query
+    found = reads and find(seen.path)
+    is_gzip = found and found.metadata.get("Content-Encoding") == "gzip"
+    return is_gzip and "gzip" not in seen.headers.get("accept-encoding", "")
+
+
+def inflated(seen, response):
+    response.set_data(gzip.decompress(response.get_data()) if seen.method == "GET" else b"")
+    response.headers["ETag"] = "W/" + response.headers["ETag"]
+    for name in ("Content-Length", "Content-Encoding", "x-amz-checksum-crc32"):
+        response.headers.remove(name)
+    return response
+
+
+def find(path, version=None):
     bucket, key = path.split("/", 1)
     backend = s3_backends["123456789012"]["aws"]
-    found = bucket in backend.buckets and backend.get_object(bucket, key, query.get("versionId"))
+    return bucket in backend.buckets and backend.get_object(bucket, key, version)
+
+
+def mismatch(path, query, etag):
+    found = find(path, query.get("versionId"))
     if not found:
         return error(404, "NoSuchKey")
     return None if found.etag == etag else error(412, "PreconditionFailed")

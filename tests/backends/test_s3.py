@@ -206,7 +206,7 @@ def test_listing(server, backend):
 @pytest.mark.parametrize("body", ["<html/>", "<R><IsTruncated>true</IsTruncated></R>"])
 def test_a_listing_that_is_not_whole_is_an_error(server, backend, body):
     server.fail("GET", edit=lambda response: response.set_data(body))
-    with pytest.raises(OSError, match="listing"):
+    with pytest.raises(OSError, match="HTML page|listing is cut short"):
         backend.list(ListRequest("bkt"))
 
 

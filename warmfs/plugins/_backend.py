@@ -50,7 +50,7 @@ class Capability(enum.Flag):
 class Checksum(NamedTuple):
     """The store's checksum of a whole file, over the bytes that `read` returns."""
 
-    algorithm: Literal["crc32c", "crc32"]
+    algorithm: Literal["crc32c", "crc32", "crc64nvme"]
     value: int
 
 

@@ -7,15 +7,17 @@ import errno
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from warmfs.errors import TransientError, not_found, os_error
 from warmfs.filesystems._parts import PartWriter
-from warmfs.filesystems.s3._errors import RefusalError
-from warmfs.filesystems.s3._objects import from_listing, split
-from warmfs.filesystems.s3._options import Params, parse_options, parse_params
+from warmfs.filesystems.s3 import _listing, _tags
+from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
+from warmfs.filesystems.s3._objects import DIRECTORY, split
+from warmfs.filesystems.s3._options import Options, Params, parse_options, parse_params
+from warmfs.filesystems.s3._shield import shielded
 from warmfs.plugins import (
     Backend,
     Capability,
@@ -28,12 +30,10 @@ from warmfs.plugins import (
     WriteRequest,
 )
 
-_PAGE_ENTRIES = 1000
 _LONGEST_SIGNATURE_SECONDS = 7 * 24 * 3600
 _NOT_IN_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]")
 # MinIO refuses "a//b" and "x/../b" in a URL, but in a batch it deletes "a/b" and "b".
 _UNCLEAN = re.compile(r"(^|/)\s*\.{0,2}\s*(/|$)")
-_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # And their access points.
 _SIGNED_METHODS = {
     "GET": "get_object",
     "HEAD": "head_object",
@@ -63,6 +63,10 @@ class S3Backend(Backend):
     _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:
+        parsed = parse_options(options)
+        shielded(lambda: self._set_up(parsed))
+
+    def _set_up(self, options: Options) -> None:
         try:
             from warmfs.filesystems.s3 import _changes, _client, _reader
         except ModuleNotFoundError as error:
@@ -72,7 +76,7 @@ class S3Backend(Backend):
                 "S3 needs boto3: pip install boto3", name=error.name
             ) from None
         self._changes = _changes
-        self._client = _client.Client(parse_options(options), lambda: self.retry)
+        self._client = _client.Client(options, lambda: self.retry)
         self._reader = _reader.Reader(self._client)
 
     def endpoint(self) -> str:
@@ -84,6 +88,11 @@ class S3Backend(Backend):
         names = ("SSECustomerKey", "SSECustomerKeyMD5", "RequestPayer", "ExpectedBucketOwner")
         values = [*map(options.params.get, names), options.config_kwargs.get("client_cert")]
         return json.dumps([self._client.principal.name, *values], default=repr)
+
+    @classmethod
+    def split_bucket(cls, path: str) -> tuple[str, str]:
+        """The bucket and the key. The ARN of an access point, slashes and all, is a bucket."""
+        return split(path)
 
     @classmethod
     def split_revision(cls, path: str) -> tuple[str, str | None]:
@@ -102,55 +111,23 @@ class S3Backend(Backend):
                 if "RequestPayer" not in self._client.options.params:
                     raise
                 self.list(ListRequest(path, limit=1))
-        return FileStat(path, is_dir=True)
+        return FileStat(path, is_dir=True, details=self._directory_details(path))
+
+    def _directory_details(self, path: str) -> Mapping[str, Any]:
+        return DIRECTORY if path else {}
 
     def list(self, request: ListRequest) -> Page:
-        if not request.path:
-            return self._list_buckets(request)
-        bucket, key = split(request.path)
-        prefix = (key + "/" if key else "") + request.prefix
-        if bucket.endswith(_DIRECTORY_BUCKETS):  # They take only whole directories.
-            prefix = prefix[: prefix.rfind("/") + 1]
-        params: Params = {"Prefix": prefix}
-        if not request.recursive:
-            params["Delimiter"] = "/"
-        if request.token:
-            params["ContinuationToken"] = request.token
-        if request.limit:
-            params["MaxKeys"] = min(request.limit, _PAGE_ENTRIES)
-        try:
-            reply = self._client.call("ListObjectsV2", request.path, **params)
-        except FileNotFoundError:
-            if request.token:
-                raise
-            return Page([])  # No such bucket.
-        entries = [
-            FileStat(f"{bucket}/{entry['Prefix'].removesuffix('/')}", is_dir=True)
-            for entry in reply.get("CommonPrefixes", ())
-        ]
-        for entry in reply.get("Contents", ()):
-            path = f"{bucket}/{entry['Key']}"
-            is_marker = path.endswith("/")
-            entries.append(
-                FileStat(path[:-1], is_dir=True) if is_marker else from_listing(path, entry)
-            )
-        token = reply.get("NextContinuationToken") or None
-        if "IsTruncated" not in reply and not entries and "KeyCount" not in reply:
-            raise OSError(errno.EPROTO, "The reply is not an S3 listing", request.path)
-        if reply.get("IsTruncated") and token is None:
-            raise OSError(errno.EPROTO, "The store cut a listing short", request.path)
-        return Page(entries, token if reply.get("IsTruncated", True) else None)
+        lister = _listing.list_objects if request.path else _listing.list_buckets
+        return lister(self._client, request)
 
-    def _list_buckets(self, request: ListRequest) -> Page:
-        if request.recursive:
-            raise OSError(errno.EINVAL, "name a bucket to list recursively")
-        # S3 refuses an unpaged request from an account that may have over 10,000 buckets.
-        params: Params = {"MaxBuckets": _PAGE_ENTRIES}
-        if request.token:
-            params["ContinuationToken"] = request.token
-        reply = self._client.call("ListBuckets", "", **params)
-        entries = [FileStat(bucket["Name"], is_dir=True) for bucket in reply.get("Buckets", ())]
-        return Page(entries, reply.get("ContinuationToken") or None)
+    def list_versions(self, path: str, recursive: bool = False) -> Iterator[FileStat]:
+        """Every kept version of the file `path`, and then of the files in the directory `path`.
+
+        Without `recursive`, each subdirectory is one entry. A file's versions come newest first,
+        with `VersionId`, which is its revision, and `IsLatest` in `details`. Delete markers are
+        left out, so a deleted file has no latest version. Each request is retried here.
+        """
+        return _listing.list_versions(self._client, path, recursive)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         self._require_key(request.path)
@@ -218,7 +195,7 @@ class S3Backend(Backend):
         except TransientError:
             raise
         except OSError as refused:
-            if RefusalError.behind(refused).code == "NoSuchBucket":
+            if RefusalError.behind(refused).code == NO_BUCKET:
                 return []
             return [*paths.values()]  # Some stores have no batches.
         again = []
@@ -259,16 +236,12 @@ class S3Backend(Backend):
         if not key:
             self._client.call("DeleteBucket", path)
             return
-        entries: Sequence[FileStat] = ()
-        token = None
-        while True:
-            page = self.list(ListRequest(path, token=token, limit=2))
-            entries, token = [*entries, *page.entries], page.next_token
-            if any(entry.path != path for entry in entries):
+        has_marker = False
+        for entry in _listing.first_entries(self._client, path):
+            if entry.path != path:
                 raise os_error(errno.ENOTEMPTY, path)
-            if token is None:
-                break
-        if not entries:
+            has_marker = True
+        if not has_marker:
             raise not_found(path)
         self._delete(path + "/")
 
@@ -283,6 +256,24 @@ class S3Backend(Backend):
         if method is None:
             raise ValueError(f"an S3 URL's method must be one of {', '.join(_SIGNED_METHODS)}")
         return self._client.presign(method, path, int(seconds), self._reader.region(path), params)
+
+    def official_client(self) -> Any:
+        """A boto3 S3 client with this backend's credentials, endpoint and configuration.
+
+        It has boto3's own connections, retries and errors. The caches do not see its writes, and
+        it sends no `s3_additional_kwargs`. A forked child that calls this gets a new client.
+        """
+        return self._client.official()
+
+    def get_tags(self, path: str, revision: str | None = None) -> dict[str, str]:
+        """The tags of a file, or of one of its kept versions."""
+        self._require_key(path)
+        return _tags.get_tags(self._client, path, revision)
+
+    def set_tags(self, path: str, tags: Mapping[str, str], revision: str | None = None) -> None:
+        """Replace all the tags of a file, or of one of its kept versions. It keeps its version."""
+        self._require_key(path)
+        _tags.set_tags(self._client, path, tags, revision)
 
     @staticmethod
     def _require_key(path: str) -> None:

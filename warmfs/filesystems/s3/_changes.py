@@ -1,16 +1,27 @@
 """Writes, appends and copies: everything that makes a new version of an object."""
 
 import errno
+import io
 import mimetypes
 import tempfile
-from contextlib import suppress
-from typing import Any
-from urllib.parse import quote, urlencode
+from collections.abc import Iterator
+from typing import IO, Any
 
-from warmfs.errors import FileChangedError, TransientError, changed, not_found, os_error
-from warmfs.filesystems._parts import BUFFER_SIZE, EMPTY_PART, PartWriter
+from botocore.utils import parse_to_aware_datetime
+
+from warmfs._util.checksums import CRCS
+from warmfs.errors import (
+    FileChangedError,
+    TransientError,
+    UnsupportedError,
+    changed,
+    not_found,
+    os_error,
+)
+from warmfs.filesystems._parts import BUFFER_SIZE, EMPTY_PART
 from warmfs.filesystems.s3._client import Client
-from warmfs.filesystems.s3._objects import EMPTY, WRITES, quoted, split, version_of
+from warmfs.filesystems.s3._conditions import ABSENT, head
+from warmfs.filesystems.s3._objects import EMPTY, WRITES, from_headers, quoted, split, version_of
 from warmfs.filesystems.s3._options import (
     CONTENT_PARAMS,
     CUSTOMER_KEY_PARAMS,
@@ -20,7 +31,13 @@ from warmfs.filesystems.s3._options import (
     parse_params,
     with_conditions,
 )
-from warmfs.filesystems.s3._upload import ABSENT, S3Upload, Source, head, is_source_gone
+from warmfs.filesystems.s3._tags import has_tags, restore_tags, tags_to_keep
+from warmfs.filesystems.s3._upload import (
+    S3Upload,
+    S3Writer,
+    Source,
+    is_source_gone,
+)
 from warmfs.plugins import FileStat, Writer, WriteRequest
 
 # Every part but the last must have this size, so a smaller object is appended to by download.
@@ -32,14 +49,14 @@ _MAX_APPEND_BACKOFF = 4
 
 
 def open_writer(client: Client, request: WriteRequest) -> Writer:
-    request, params = with_conditions(request), parse_params(request.options)
+    request = with_conditions(request, client.options.conditions)
+    params = parse_params(request.options)
     if request.mode == "append":
         return _Appender(client, request, params)
     kind, compression = mimetypes.guess_type("/" + request.path)
     if kind and not compression and "ContentType" not in client.options.params:
         params.setdefault("ContentType", kind)
-    upload = S3Upload(client, request.path, params, _expectation(client, request, params))
-    return PartWriter(upload, upload.crc)
+    return S3Writer(S3Upload(client, request.path, params, _expectation(client, request, params)))
 
 
 def put_marker(client: Client, path: str, params: Params) -> None:
@@ -56,9 +73,7 @@ def _expectation(client: Client, request: WriteRequest, params: Params) -> str |
     return None if request.if_version is None else quoted(request.if_version)
 
 
-def _carried(
-    client: Client, path: str, found: Params, params: Params, *, in_place: bool, **version: Any
-) -> Params:
+def _carried(client: Client, found: Params, params: Params, *, in_place: bool) -> Params:
     """`params`, over what a new object should keep of the one that it is built from."""
     given = {**client.options.params, **params}
     names = [*CONTENT_PARAMS]
@@ -67,14 +82,6 @@ def _carried(
         if not given.keys() & {"ServerSideEncryption", *CUSTOMER_KEY_PARAMS}:
             names += ENCRYPTION_PARAMS
     kept = {name: found[name] for name in names if found.get(name)}
-    if int(found["ResponseMetadata"]["HTTPHeaders"].get("x-amz-tagging-count", 0)):
-        # Tags have a permission of their own, and lacking it should not stop the write.
-        with suppress(PermissionError):
-            tags = client.retry.call(
-                lambda: client.call("GetObjectTagging", path, params, **version)
-            )
-            pairs = [(tag["Key"], tag["Value"]) for tag in tags["TagSet"]]
-            kept["Tagging"] = urlencode(pairs, quote_via=quote)
     kept.update(given)
     metadata = {n: v for n, v in kept.get("Metadata", {}).items() if n != WRITES}
     if in_place and WRITES in found["Metadata"]:  # Its writers may still be in doubt.
@@ -89,17 +96,25 @@ class _Appender(Writer):
     """
 
     def __init__(self, client: Client, request: WriteRequest, params: Params) -> None:
+        self.result: FileStat | None = None
+        """As `S3Writer.result`. After an append of nothing, the version that was there."""
         self._client = client
         self._request = request
         self._params = params
-        # Unbuffered, so that a forked child has nothing to flush into it.
-        self._added = tempfile.SpooledTemporaryFile(BUFFER_SIZE, buffering=0)  # noqa: SIM115
+        # Not a SpooledTemporaryFile, whose finaliser can swallow a KeyboardInterrupt.
+        self._added: IO[bytes] = io.BytesIO()
         self._size = 0
 
     def write(self, data: memoryview) -> None:
+        if isinstance(self._added, io.BytesIO) and self._size + len(data) > BUFFER_SIZE:
+            held = self._added.getbuffer()
+            # Unbuffered, so that a forked child has nothing to flush into it.
+            self._added = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self._keep(held)
+        self._keep(data)
         self._size += len(data)
-        if self._size > BUFFER_SIZE:
-            self._added.rollover()
+
+    def _keep(self, data: memoryview) -> None:
         while data:
             data = data[self._added.write(data) :]
 
@@ -130,28 +145,48 @@ class _Appender(Writer):
             old is None or quoted(wanted) not in (old.etag, version_of(old.etag, old.size))
         ):
             raise changed(path)
+        first: Params = {}
         if found is None or old is None:
-            upload, download = S3Upload(client, path, self._params, ABSENT, may_repeat=True), None
+            upload = S3Upload(client, path, self._params, ABSENT, may_repeat=True)
         elif not self._size:
+            self.result = _describe(path, found)
             return
         else:
             by_copy = old.size >= _MIN_PART_BYTES and not client.equal_parts
-            base, download = (old, None) if by_copy else (None, old)
-            params = _carried(client, path, found, self._params, in_place=True)
-            upload = S3Upload(client, path, params, old.etag, base=base, may_repeat=wanted is None)
-        writer = PartWriter(upload, upload.crc)
+            if old.size and not by_copy:
+                first = self._download(old, 0)
+            is_tagged, tags = has_tags(found, first or found), None
+            if is_tagged or not first:  # Only a GET is sure to say.
+                tags = tags_to_keep(client, path, None, self._params, is_tagged)
+            upload = S3Upload(
+                client,
+                path,
+                _carried(client, found, self._params, in_place=True),
+                old.etag,
+                base=old if by_copy else None,
+                may_repeat=wanted is None,
+                old_tags=tags,
+            )
+        writer = S3Writer(upload)
         try:
-            if download:
-                for start in range(0, download.size, BUFFER_SIZE):
-                    writer.write(memoryview(self._download(download, start)))
-            self._added.seek(0)
-            while piece := self._added.read(min(self._size, BUFFER_SIZE)):
+            for piece in self._content(old, first):
                 writer.write(memoryview(piece))
             writer.commit()
+            self.result = writer.result
         finally:
             writer.abort()
 
-    def _download(self, old: Source, start: int) -> bytes:
+    def _content(self, old: Source | None, first: Params) -> Iterator[bytes]:
+        """The old bytes, if `first` has begun their download, and then the new."""
+        if old and first:
+            yield first["Body"]
+            for start in range(BUFFER_SIZE, old.size, BUFFER_SIZE):
+                yield self._download(old, start)["Body"]
+        self._added.seek(0)
+        while piece := self._added.read(min(self._size, BUFFER_SIZE)):
+            yield piece
+
+    def _download(self, old: Source, start: int) -> Params:
         client, stop = self._client, min(start + BUFFER_SIZE, old.size)
         params: Params = {} if client.options.local_expiry_check else {"IfMatch": old.etag}
         if stop - start < old.size:
@@ -159,45 +194,91 @@ class _Appender(Writer):
         elif client.asks_crc:
             params["ChecksumMode"] = "ENABLED"  # Damage here would become part of the object.
 
-        def get() -> bytes:
+        def get() -> Params:
             try:
-                reply = client.call("GetObject", old.path, self._params, **params)
+                reply: Params = client.call("GetObject", old.path, self._params, **params)
             except FileNotFoundError:
                 raise changed(old.path) from None
             if reply["ETag"] != old.etag:
                 raise changed(old.path)
             if len(reply["Body"]) != stop - start:
                 raise TransientError(f"the store sent the wrong range of {old.path!r}")
-            return bytes(reply["Body"])
+            # botocore checks CRC32C and CRC64NVME only where awscrt is installed.
+            expected = _describe(old.path, reply, old.size).checksum
+            if expected and CRCS[expected.algorithm].extend(reply["Body"], 0) != expected.value:
+                raise TransientError(f"{old.path!r} does not match its checksum")
+            return reply
 
         return client.retry.call(get)
 
 
+def _describe(path: str, reply: Params, size: int | None = None) -> FileStat:
+    size = reply["ContentLength"] if size is None else size
+    return from_headers(path, reply["ResponseMetadata"]["HTTPHeaders"], size, partial=True)
+
+
 def copy(client: Client, source: FileStat, target: WriteRequest, revision: str | None) -> None:
-    target, params = with_conditions(target), parse_params(target.options)
+    target = with_conditions(target, client.options.conditions)
+    params = parse_params(target.options)
     given = {**client.options.params, **params}
+    _check_source_conditions(source, given)
     expect = _expectation(client, target, params)
     origin = Source(source.path, source.version, source.size, revision)
     in_place = source.path == target.path
     if not (in_place or revision or client.is_aws):
         _refuse_alias(client, source, target.path, params)
+    if target.options.get("preserve_etag") and "-" in source.version:
+        origin = origin._replace(part_sizes=_part_sizes(client, origin, params))
     replaces = bool(given.keys() & CONTENT_PARAMS)
-    if not (in_place or replaces or expect) and 0 < source.size <= SINGLE_COPY_BYTES:
+    is_plain = not (in_place or replaces or expect or origin.part_sizes)
+    if is_plain and 0 < source.size <= SINGLE_COPY_BYTES:
+        if not client.copies_faithfully:
+            origin.head(client, params)
         _copy_at_once(client, origin, target.path, given)
         return
 
-    # The source may have a customer key of its own.
-    keys = {n: given[f"CopySource{n}"] for n in CUSTOMER_KEY_PARAMS if f"CopySource{n}" in given}
-    version = {"VersionId": revision} if revision else {}
-    found = head(client, source.path, {**params, **keys}, **version)
-    if not found or version_of(found["ETag"], found["ContentLength"]) != source.version:
-        raise changed(source.path)
+    found = origin.head(client, params)
     if in_place and not revision and expect == ABSENT:
         raise os_error(errno.EEXIST, target.path)
     if in_place and not (revision or params or expect):
         return
-    params = _carried(client, source.path, found, params, in_place=in_place, **version)
-    _rebuild(client, origin._replace(etag=found["ETag"]), target.path, params, expect)
+    params = _carried(client, found, params, in_place=in_place)
+    _rebuild(client, origin._replace(etag=found["ETag"]), found, target.path, params, expect)
+
+
+def _check_source_conditions(source: FileStat, given: Params) -> None:
+    """The copy is of exactly this version, so the caller's conditions on it are decided here."""
+    modified = (source.mtime_ns or 0) / 1e9
+    etags = (source.version, source.details.get("ETag"), '"*"')
+    tests = {
+        "CopySourceIfMatch": lambda etag: quoted(etag) in etags,
+        "CopySourceIfNoneMatch": lambda etag: quoted(etag) not in etags,
+        "CopySourceIfModifiedSince": lambda moment: modified > _seconds(moment),
+        "CopySourceIfUnmodifiedSince": lambda moment: modified <= _seconds(moment),
+    }
+    for name, holds in tests.items():
+        if name in given and not holds(given[name]):  # type: ignore[no-untyped-call]
+            raise OSError(errno.EINVAL, f"The source does not meet {name}", source.path)
+
+
+def _seconds(moment: Any) -> float:
+    return parse_to_aware_datetime(moment).timestamp()
+
+
+def _part_sizes(client: Client, source: Source, params: Params) -> list[int]:
+    """The ETag of an object made of parts depends on their sizes, and ends in their number."""
+    count = source.etag.strip('"').rpartition("-")[2]
+    numbers = range(1, int(count) + 1) if count.isdecimal() and len(count) <= 5 else ()
+    sizes = []
+    for number in numbers:
+        sizes.append(source.head(client, params, PartNumber=number)["ContentLength"])
+        if sum(sizes) > source.size:
+            break
+    if sum(sizes) != source.size:
+        raise UnsupportedError(
+            f"preserve_etag: the store gives no sizes for the parts of {source.path!r}"
+        )
+    return sizes
 
 
 def _refuse_alias(client: Client, source: FileStat, path: str, params: Params) -> None:
@@ -212,37 +293,54 @@ def _refuse_alias(client: Client, source: FileStat, path: str, params: Params) -
 
 def set_metadata(client: Client, path: str, changes: Params, options: Params) -> None:
     check_metadata({name: "" if value is None else value for name, value in changes.items()})
-    params = parse_params({**options.get("copy_kwargs", {}), **options})
+    params = parse_params({**(options.get("copy_kwargs") or {}), **options})
     if (found := head(client, path, params)) is None:
         raise not_found(path)
-    params = _carried(client, path, found, params, in_place=True)
+    params = _carried(client, found, params, in_place=True)
     # S3 keeps the names in lower case.
     merged = {**found["Metadata"], **{name.lower(): value for name, value in changes.items()}}
     params["Metadata"] = {name: value for name, value in merged.items() if value is not None}
     old = Source(path, found["ETag"], found["ContentLength"])
     try:
-        _rebuild(client, old, path, params, old.etag if old.size > SINGLE_COPY_BYTES else None)
+        expect = old.etag if old.size > SINGLE_COPY_BYTES else None
+        _rebuild(client, old, found, path, params, expect)
     except FileChangedError:
         raise TransientError(f"{path!r} was replaced while its metadata was being set") from None
 
 
-def _rebuild(client: Client, source: Source, path: str, params: Params, expect: str | None) -> None:
-    """Make `path` a copy of `source` that has exactly these parameters."""
-    if expect is None and source.size <= SINGLE_COPY_BYTES:
-        _copy_at_once(client, source, path, {**params, "MetadataDirective": "REPLACE"})
-    else:
-        # Also for a small conditional copy: several stores ignore conditions on CopyObject.
-        S3Upload(client, path, params, expect, base=source if source.size else None).put(EMPTY_PART)
+def _rebuild(
+    client: Client, source: Source, found: Params, path: str, params: Params, expect: str | None
+) -> None:
+    """Make `path` a copy of `source`, which `found` describes, with exactly these parameters."""
+    at_once = expect is None and source.size <= SINGLE_COPY_BYTES and not source.part_sizes
+    is_tagged, tags = has_tags(found), None
+    if not at_once or (is_tagged and not client.copies_faithfully):
+        tags = tags_to_keep(client, source.path, source.revision, params, is_tagged)
+    if at_once:
+        _copy_at_once(client, source, path, {**params, "MetadataDirective": "REPLACE"}, tags)
+        return
+    # Also for a small conditional copy: several stores ignore conditions on CopyObject.
+    base = source if source.size else None
+    S3Upload(client, path, params, expect, base=base, old_tags=tags).put(EMPTY_PART)
 
 
-def _copy_at_once(client: Client, source: Source, path: str, params: Params) -> None:
+def _copy_at_once(
+    client: Client, source: Source, path: str, params: Params, old_tags: str | None = None
+) -> None:
+    """The store should copy the source's tags, `old_tags`, unless `params` has others."""
     if "Tagging" in params:
         params = {"TaggingDirective": "REPLACE", **params}
     try:
         with client.overlaps.refused(client, path):
             shared = source.params(params)
-            client.retry.call(lambda: client.call("CopyObject", path, shared, source.size))
+            reply = client.retry.call(lambda: client.call("CopyObject", path, shared, source.size))
     except OSError as error:
         if is_source_gone(error):
             raise changed(source.path) from None
         raise
+    # A copy that has the source's ETag has its bytes. Another ETag may come of encryption or
+    # parts, or of a source that was replaced at the last moment. The caller then copies again.
+    etag = reply.get("CopyObjectResult", {}).get("ETag", "")
+    if not (client.copies_faithfully or source.path == path or quoted(etag) == quoted(source.etag)):
+        source.head(client, params)
+    restore_tags(client, path, reply.get("VersionId"), params, params.get("Tagging", old_tags))

@@ -5,10 +5,10 @@ import inspect
 import os
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
@@ -16,33 +16,59 @@ from urllib.parse import urlsplit
 import botocore.session
 from botocore import UNSIGNED, exceptions, xform_name
 from botocore.config import Config
-from botocore.credentials import Credentials, ReadOnlyCredentials, RefreshableCredentials
+from botocore.credentials import Credentials, ReadOnlyCredentials
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from botocore.utils import parse_timestamp
 
 from warmfs._util.fork import reset_after_fork
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Transport
-from warmfs.filesystems.s3 import _identity, _wire
-from warmfs.filesystems.s3._errors import EXPIRED, RefusalError
+from warmfs.filesystems._http import Response, Transport
+from warmfs.filesystems.s3 import _identity, _replies, _wire
+from warmfs.filesystems.s3._credentials import KeySource, use_keys
+from warmfs.filesystems.s3._errors import EXPIRED, NO_BUCKET, RefusalError
 from warmfs.filesystems.s3._identity import Principal
 from warmfs.filesystems.s3._minio import Overlaps
 from warmfs.filesystems.s3._objects import split
 from warmfs.filesystems.s3._options import Keys, Options, Params
+from warmfs.filesystems.s3._replies import BadReplyError
+from warmfs.filesystems.s3._shield import shielded
 from warmfs.plugins import Retry
 
 # Every region's own endpoint, but not a private link's, which may have a policy of its own.
 _AWS_HOST = re.compile(r"s3[a-z0-9.-]*\.amazonaws\.com(\.cn)?")
 _R2_HOST = ".r2.cloudflarestorage.com"
-_UNREACHABLE = (exceptions.ConnectionError, exceptions.HTTPClientError)
-# botocore reports an outage of these as it does a helper program's refusal.
-_METADATA_PROVIDERS = ("container-role", "iam-role")
-# These send their 200 before they have done the work. Only the body tells of success.
-_ANSWER_EARLY = ("CompleteMultipartUpload", "CopyObject", "UploadPartCopy")
+# What botocore's parsers raise for a field that has the wrong form.
+_PARSE_ERRORS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    ResponseParserError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+# Each request is signed with the keys of that moment. A client that was given none would search
+# for them as it is built, over the network.
+_PLACEHOLDER_KEYS = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused"}
 
 # Reading botocore's models is most of the cost of a client, so sessions share them.
 _loader = lru_cache(maxsize=4)(create_loader)
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """What the event handlers need to know of the call that they are part of."""
+
+    operation: str
+    keys: ReadOnlyCredentials | None
+    work: int = 0
+    only_prepare: bool = False
+    answered: bool = False
+
+
+class _Thread(threading.local):
+    attempt: _Attempt | None = None
 
 
 class _PreparedError(Exception):
@@ -55,8 +81,6 @@ class Client:
     def __init__(self, options: Options, retry: Callable[[], Retry]) -> None:
         self.options = options
         self._retry = retry
-        self._credentials: Any = None
-        self._failure: tuple[float, OSError] | None = None
         self._presigners: dict[str, Any] = {}  # By region.
         self._client_kwargs = dict(options.client_kwargs)
         self._after_fork()
@@ -65,60 +89,57 @@ class Client:
             self._config = self._configure()
             self._anonymous = options.anon or self._setting("signature_version") is UNSIGNED
             self.principal = self._find_principal()
-            if self.principal.keys:
-                self._credentials = Credentials(*self.principal.keys)
-                self._client = self._create()
-            else:
-                self._client = self._create(signature_version=UNSIGNED)  # Until `_connect`.
+            self._client = self._create()
         except (exceptions.BotoCoreError, TypeError) as error:
             raise ValueError(f"bad S3 options: {error}") from None
-        self._ready = self._anonymous or self._credentials is not None
-        if not (self._ready or options.session or _identity.environment_keys(os.environ)):
-            # Keys that appear there before the first call would not be the principal's.
-            self._session.get_component("credential_provider").remove("env")
+        self._keys = None if self._anonymous else self._open_key_source()
         host = _wire.host_of(self._client.meta.endpoint_url)
         self.is_aws = bool(_AWS_HOST.fullmatch(host))
         self.equal_parts = options.fixed_upload_size or host.endswith(_R2_HOST)
         self.overlaps = Overlaps()
         self.endpoint = self._name_endpoint()
+        self.url = _without_password(self._client.meta.endpoint_url)
         self.region: str = self._client.meta.region_name
         self.transport = self._open_transport()
         self.sends_crc = self._setting("request_checksum_calculation") != "when_required"
         """Cleared once the store has refused a CRC. Uploads then carry an MD5."""
         self.asks_crc = self._setting("response_checksum_validation") != "when_required"
+        self.checks_crc = False
+        """Set once the store has repeated a CRC that it was sent. Ceph 16 ignores them."""
+        self.quotes_if_match = True
+        """Whether the last `If-Match` that the store accepted was in quotes."""
         reset_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()  # Held to find credentials and to create clients.
-        self._local = threading.local()
-        # The child keeps its parent's credentials, so that a hundred workers don't each ask anew.
-        if hasattr(self._credentials, "_refresh_lock"):
-            self._credentials._refresh_lock = threading.Lock()
+        self._lock = threading.RLock()  # Held to create a client, and never on the main thread.
+        self._thread = _Thread()
+        self._official: Any = None  # Its connections are the parent's.
 
     @property
     def retry(self) -> Retry:
         return self._retry()
 
+    @property
+    def copies_faithfully(self) -> bool:
+        """Whether the store is known to enforce `CopySourceIfMatch`, and never to lose tags."""
+        return self.is_aws or self.overlaps.is_minio
+
     def credentials(self) -> ReadOnlyCredentials | None:
         """Current keys, refreshed if they are about to expire. None when anonymous."""
-        if not self._ready:
-            self._connect()
-        if self._anonymous:
-            return None
-        try:
-            frozen: ReadOnlyCredentials = self._credentials.get_frozen_credentials()
-        except Exception as error:
-            raise _credential_error(error) from None
-        self._local.keys = frozen
-        return frozen
+        return self._keys.current() if self._keys else None
 
     def error(self, refusal: RefusalError, path: str) -> OSError:
         """The error for a refusal of this thread's latest request."""
-        if refusal.code in EXPIRED and self._renew():
+        error: OSError
+        if refusal.code in EXPIRED and self._keys and self._keys.renew():
             error = TransientError(f"{refusal.code}: {path!r}")
-            error.__cause__ = refusal
-            return error
-        return refusal.error(path)
+        elif refusal.code == NO_BUCKET:
+            message = f"No such bucket {split(path)[0]!r} at {self.url}"
+            error = FileNotFoundError(errno.ENOENT, message, path)
+        else:
+            return refusal.error(path)
+        error.__cause__ = refusal
+        return error
 
     def explain(self, path: str, shared: Mapping[str, Any] = {}, **params: Any) -> NoReturn:
         """Raise the reason for a HEAD's 400, which only the reply to a GET can hold."""
@@ -128,13 +149,6 @@ class Client:
             if RefusalError.behind(error).status != 416:
                 raise
         raise TransientError(f"the store refused a HEAD of {path!r}, but not a GET")
-
-    def _renew(self) -> bool:
-        """Whether there are newer keys. botocore itself believes only their stated expiry."""
-        refused = getattr(self._local, "keys", None)
-        if isinstance(self._credentials, RefreshableCredentials) and self.credentials() == refused:
-            self._credentials._expiry_time = datetime.now(UTC)  # type: ignore[attr-defined]
-        return self.credentials() != refused
 
     def call(
         self,
@@ -148,51 +162,82 @@ class Client:
 
         `work` is how many bytes the store has to copy or assemble.
         """
-        self.credentials()
-        self._local.work = work
-        with _translating(path, self.error):
-            reply = getattr(self._client, xform_name(operation))(
-                **self._params(operation, path, shared), **params
-            )
-            if "Body" in reply:
-                reply["Body"] = reply["Body"].read()
-        return reply
+        return self._run(_Attempt(operation, self.credentials(), work), path, shared, params)
 
     def prepare(self, operation: str, path: str, **params: Any) -> tuple[str, dict[str, str]]:
         """The URL and signed headers that `call` would send."""
-        self.credentials()  # Fetching these may take a call of its own, which must really be sent.
-        self._local.preparing = operation
         try:
-            self.call(operation, path, **params)
+            self._run(_Attempt(operation, self.credentials(), only_prepare=True), path, {}, params)
         except _PreparedError as prepared:
             return prepared.args[0].url, _wire.headers_of(prepared.args[0])
-        finally:
-            self._local.preparing = None
         raise OSError(errno.EIO, "A handler in the botocore session answered for the store", path)
 
     def presign(
         self, method: str, path: str, seconds: int, region: str | None, params: Params
     ) -> str:
         """With a `region`, the URL is signed for it with Signature Version 4."""
-        self.credentials()
         client = self._client
         if region:
-            # Left alone, botocore presigns for its own region, and in the retired version 2.
-            with self._lock:
-                if region not in self._presigners:
-                    self._presigners[region] = self._create(region, signature_version="s3v4")
-                client = self._presigners[region]
+            client = self._presigners.get(region) or shielded(lambda: self._presigner(region))
         bucket, key = split(path)
-        with _translating(path, self.error):
+        with self._attempting(_Attempt(method, self.credentials()), path):
             params = {**params, "Bucket": bucket, "Key": key}
             return str(client.generate_presigned_url(method, params, seconds))
+
+    def official(self) -> Any:
+        """A client with boto3's own connections, retries and errors."""
+        return self._official or shielded(self._create_official)
+
+    def _run(self, attempt: _Attempt, path: str, shared: Mapping[str, Any], params: Params) -> Any:
+        method = getattr(self._client, xform_name(attempt.operation))
+        with self._attempting(attempt, path):
+            reply = method(**{**self._params(attempt.operation, path, shared), **params})
+            if "Body" in reply:
+                reply["Body"] = reply["Body"].read()
+        return reply
+
+    @contextmanager
+    def _attempting(self, attempt: _Attempt, path: str) -> Iterator[None]:
+        """Show `attempt` to the event handlers, and turn botocore's errors into warmfs's."""
+        thread = self._thread
+        interrupted = thread.attempt  # A signal handler may run in the middle of another call.
+        try:
+            thread.attempt = attempt
+            yield
+        except exceptions.ClientError as error:
+            raise self.error(_refusal(attempt.operation, error), path)  # noqa: B904 - it has a cause.
+        except RefusalError as refusal:
+            raise self.error(refusal, path)  # noqa: B904
+        except exceptions.ParamValidationError as error:
+            # It quotes values, and one may be an encryption key.
+            reason = re.sub(r", value: .*, type:", ", type:", str(error), flags=re.DOTALL)
+            raise ValueError(f"{path!r}: {reason}") from None
+        except (exceptions.FlexibleChecksumError, exceptions.IncompleteReadError) as error:
+            raise TransientError(f"damaged reply for {path!r}: {type(error).__name__}") from None
+        except exceptions.BotoCoreError as error:
+            raise OSError(errno.EIO, str(error), path) from None
+        except BadReplyError as error:
+            raise self._bad_reply(attempt, path, str(error)) from None
+        except _PARSE_ERRORS as error:
+            if not attempt.answered or isinstance(error, OSError):
+                raise
+            reason = f"it has a malformed field ({type(error).__name__})"
+            raise self._bad_reply(attempt, path, reason) from None
+        finally:
+            if thread.attempt is attempt:
+                thread.attempt = interrupted
+
+    def _bad_reply(self, attempt: _Attempt, path: str, reason: str) -> OSError:
+        message = f"The reply of {self.url} to {attempt.operation} is not S3's: {reason}"
+        return OSError(errno.EPROTO, message, path)
 
     def _params(self, operation: str, path: str, shared: Mapping[str, Any]) -> Params:
         taken = self._client.meta.service_model.operation_model(operation).input_shape.members
         bucket, key = split(path)
         params = {**self.options.params, **shared, "Bucket": bucket, "Key": key}
         # Only an upload knows whether the store takes checksums.
-        return {n: v for n, v in params.items() if n in taken and n != "ChecksumAlgorithm"}
+        params.pop("ChecksumAlgorithm", None)
+        return {n: v for n, v in params.items() if n in taken and v is not None}
 
     def _setting(self, name: str) -> Any:
         return self.options.config_kwargs.get(name) or self._session.get_config_variable(name)
@@ -224,48 +269,81 @@ class Client:
         named = options.profile is not None
         return _identity.find_principal(session.full_config, profile, named, os.environ)
 
+    def _open_key_source(self) -> KeySource:
+        options = self.options
+        # Keys that appear in the environment before the first call would not be the principal's.
+        ignores_environment = not _identity.environment_keys(os.environ)
+
+        def restrict(session: Any) -> Any:
+            if ignores_environment:
+                session.get_component("credential_provider").remove("env")
+            return session
+
+        if self.principal.keys:
+            fixed = Credentials(*self.principal.keys)
+            return KeySource(lambda: fixed, None, fixed)
+        if options.session is not None:
+            return KeySource(self._session.get_credentials, None)
+        return KeySource(
+            restrict(self._session).get_credentials,
+            lambda: restrict(_open_session(options)).get_credentials(),
+        )
+
     def _create(self, region: str | None = None, **config: Any) -> Any:
-        kwargs = dict(self._client_kwargs)
+        kwargs = {**self._client_kwargs, **_PLACEHOLDER_KEYS}
         if region:
             kwargs["region_name"] = region
-        if keys := self.principal.keys:
-            kwargs.update(
-                aws_access_key_id=keys.key,
-                aws_secret_access_key=keys.secret,
-                aws_session_token=keys.token,
-            )
+        if self._anonymous:
+            config["signature_version"] = UNSIGNED
         merged = self._config.merge(Config(**config))
         client = self._session.create_client("s3", config=merged, **kwargs)
+        client.meta.events.register("before-sign.s3", self._use_keys)
+        for operation in ("DeleteObjects", "PutObjectTagging"):
+            client.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
         client.meta.events.register_last("before-send.s3", self._send)
-        client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
         return client
 
-    def _connect(self) -> None:
-        asked = time.monotonic()
+    def _presigner(self, region: str) -> Any:
+        """Left alone, botocore presigns in the retired version 2, and for the global host.
+
+        That host does not serve the buckets of regions that were opened after 2019.
+        """
+        s3 = dict(self._client.meta.config.s3 or {})
+        is_chosen = "endpoint_url" in self._client_kwargs or s3.get("addressing_style") == "path"
+        if not is_chosen:
+            s3["addressing_style"] = "virtual"
         with self._lock:
-            if self._ready:
-                return
-            # A search can take seconds to fail, so those who waited for it share its outcome.
-            if self._failure and self._failure[0] > asked:
-                raise self._failure[1]
-            try:
-                self._credentials = self._session.get_credentials()
-                if self._credentials is None:
-                    raise exceptions.NoCredentialsError
-                self._credentials.get_frozen_credentials()
-                self._client = self._create()
-            except Exception as error:
-                self._failure = time.monotonic(), _credential_error(error)
-                raise self._failure[1] from None
-            self._ready = True
+            if region not in self._presigners:
+                self._presigners[region] = self._create(region, signature_version="s3v4", s3=s3)
+            return self._presigners[region]
+
+    def _create_official(self) -> Any:
+        import boto3
+
+        with self._lock:
+            if self._official is not None:
+                return self._official
+            # boto3 changes the botocore session that it wraps, so it gets one of its own.
+            session: Any = self.options.session or boto3.Session(
+                botocore_session=_open_session(self.options)
+            )
+            create = getattr(session, "client", None) or session.create_client
+            config = dict(self.options.config_kwargs)
+            if self._anonymous:
+                config["signature_version"] = UNSIGNED
+            kwargs = {**self._client_kwargs, **_PLACEHOLDER_KEYS, "region_name": self.region}
+            client = create("s3", config=Config(**config), **kwargs)
+            if self._keys:
+                client.meta.events.register("before-sign.s3", self._keys.sign_with_current)
+            self._official = client
+            return client
 
     def _name_endpoint(self) -> str:
         meta = self._client.meta
         if self.is_aws:
             return f"s3:{meta.partition}"
         self._client_kwargs["endpoint_url"] = meta.endpoint_url  # The environment may change.
-        parts = urlsplit(meta.endpoint_url)
-        return f"{parts.scheme}://{_wire.host_of(meta.endpoint_url)}{parts.path.rstrip('/')}"
+        return _without_password(meta.endpoint_url)
 
     def _open_transport(self) -> Transport:
         verify = self._client_kwargs.get("verify")
@@ -279,17 +357,42 @@ class Client:
             all_proxy=False,
         )
 
+    def _use_keys(self, request: Any, **_: Any) -> None:
+        attempt = self._thread.attempt
+        if attempt and attempt.keys:
+            use_keys(request, attempt.keys)
+
     def _send(self, request: Any, event_name: str, **_: Any) -> Any:
-        # By name, since signing for a directory bucket first sends a CreateSession.
+        attempt = self._thread.attempt
+        assert attempt is not None
+        # One call can send others first: a CreateSession, or a HeadBucket after a redirect.
         operation = event_name.rpartition(".")[2]
-        if operation == getattr(self._local, "preparing", None):
+        if attempt.only_prepare and operation == attempt.operation:
             raise _PreparedError(request)
-        work = self._local.work if operation in _ANSWER_EARLY else None
+        work = attempt.work if operation in _replies.ANSWER_EARLY else None
         reply = _wire.send(self.transport, request, self.retry.deadline, work)
+        if operation in ("GetObject", "HeadObject") and _is_inflated(reply):
+            request.headers["Accept-Encoding"] = "gzip"  # Unsigned, since GCS rewrites it.
+            reply = _wire.send(self.transport, request, self.retry.deadline, work)
+            if _is_inflated(reply):
+                raise BadReplyError(_replies.INFLATED)
+        attempt.answered = True
         self.overlaps.notice(reply.headers)
-        if operation in _ANSWER_EARLY and reply.status_code == 200 and not reply.content:
-            raise TransientError(f"the reply to {operation} was empty")
+        _replies.check(operation, request.method, _plain(reply))
         return reply
+
+
+def _plain(reply: Any) -> Response:
+    return Response(reply.status_code, dict(reply.headers), reply.content)
+
+
+def _is_inflated(reply: Any) -> bool:
+    return _replies.is_inflated(reply.status_code, reply.headers)
+
+
+def _without_password(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{_wire.host_of(url)}{parts.path.rstrip('/')}"
 
 
 def _open_session(options: Options) -> Any:
@@ -324,45 +427,8 @@ def _add_content_md5(request: Any, **_: Any) -> None:
         request.headers["Content-MD5"] = _wire.content_md5([request.body])
 
 
-def _refusal(error: exceptions.ClientError) -> RefusalError:
-    given = error.response.get("Error", {})
-    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return RefusalError(status, given.get("Code") or "", given.get("Message") or "")
-
-
-@contextmanager
-def _translating(path: str, translate: Callable[[RefusalError, str], OSError]) -> Iterator[None]:
-    try:
-        yield
-    except exceptions.ClientError as error:
-        raise translate(_refusal(error), path)  # noqa: B904 - its cause is the refusal.
-    except exceptions.ParamValidationError as error:
-        # It quotes values, and one may be an encryption key.
-        reason = re.sub(r", value: .*, type:", ", type:", str(error), flags=re.DOTALL)
-        raise ValueError(f"{path!r}: {reason}") from None
-    except (
-        ResponseParserError,
-        exceptions.FlexibleChecksumError,
-        exceptions.IncompleteReadError,
-    ) as error:
-        raise TransientError(f"damaged reply for {path!r}: {type(error).__name__}") from None
-    except exceptions.BotoCoreError as error:
-        raise OSError(errno.EIO, str(error), path) from None
-
-
-def _credential_error(error: Exception) -> OSError:
-    """Never `FileNotFoundError`, though the cause may be a missing token file."""
-    if isinstance(error, exceptions.NoCredentialsError):
-        return PermissionError(
-            errno.EACCES,
-            "No AWS credentials were found; give key and secret or a profile, "
-            "or anon=True for a public bucket",
-        )
-    message = f"Could not get AWS credentials: {error}"
-    if isinstance(error, exceptions.ClientError):
-        may_pass = isinstance(_refusal(error).error(""), TransientError)
-    elif isinstance(error, exceptions.CredentialRetrievalError):
-        may_pass = error.kwargs.get("provider") in _METADATA_PROVIDERS
-    else:
-        may_pass = isinstance(error, _UNREACHABLE)
-    return TransientError(message) if may_pass else PermissionError(errno.EACCES, message)
+def _refusal(operation: str, error: exceptions.ClientError) -> RefusalError:
+    refusal = RefusalError.of_parsed(error.response)
+    if (operation, refusal.status) == ("HeadBucket", 404):  # It has no body to say so.
+        return RefusalError(404, NO_BUCKET)
+    return refusal

@@ -1,7 +1,8 @@
 """What S3's refusals mean."""
 
 import errno
-from contextlib import suppress
+from collections.abc import Mapping
+from typing import Any
 from xml.etree import ElementTree
 
 from warmfs.errors import TransientError, UnsupportedError, os_error
@@ -55,7 +56,16 @@ _ERRNO = {
     "KeyTooLongError": errno.ENAMETOOLONG,
 }
 CONFLICT = "ConditionalRequestConflict"
+NO_BUCKET = "NoSuchBucket"
 NO_UPLOAD = "NoSuchUpload"
+
+
+def parse_xml(body: bytes) -> ElementTree.Element | None:
+    """The root element, or None if `body` is not well-formed XML."""
+    try:
+        return ElementTree.fromstring(body)
+    except (ElementTree.ParseError, LookupError, ValueError):  # The last two: a bad encoding.
+        return None
 
 
 class RefusalError(Exception):
@@ -67,10 +77,16 @@ class RefusalError(Exception):
 
     @classmethod
     def of_reply(cls, reply: Response) -> "RefusalError":
-        with suppress(ElementTree.ParseError):
-            root = ElementTree.fromstring(reply.body)
-            return cls(reply.status, root.findtext("Code", ""), root.findtext("Message", ""))
-        return cls(reply.status)
+        if (root := parse_xml(reply.body)) is None:
+            return cls(reply.status)
+        return cls(reply.status, root.findtext("{*}Code", ""), root.findtext("{*}Message", ""))
+
+    @classmethod
+    def of_parsed(cls, reply: Mapping[str, Any]) -> "RefusalError":
+        """From the `response` of botocore's `ClientError`."""
+        given = reply.get("Error") or {}
+        status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return cls(status, str(given.get("Code") or ""), str(given.get("Message") or ""))
 
     @classmethod
     def behind(cls, error: BaseException) -> "RefusalError":
@@ -90,5 +106,7 @@ class RefusalError(Exception):
             return os_error(_ERRNO[self.code], path)
         if self.code == NO_UPLOAD:
             return OSError(errno.EIO, "The store has dropped the unfinished upload", path)
+        if self.status in (301, 302, 303, 307, 308):
+            detail = f"a redirect that leads to no region of the store. {detail}"
         error = Response(self.status, {}).error(path, detail)
         return UnsupportedError(f"{error.strerror}: {path!r}") if self.status == 501 else error

@@ -75,6 +75,6 @@ class Overlaps:
             self._directories[above] = now
         if not key.endswith("/"):
             below = ask("ListObjectsV2", bucket, Prefix=key + "/", MaxKeys=2).get("Contents", ())
-            if any(entry["Key"] != key + "/" for entry in below):
+            if any(entry.get("Key") != key + "/" for entry in below):
                 message = "On MinIO, a file of this name would hide the directory from listings"
                 raise OSError(errno.EISDIR, message, path)

@@ -3,10 +3,12 @@
 import base64
 import errno
 import re
+import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from warmfs._util.checksums import CRCS
 from warmfs.filesystems._http import parse_date
 from warmfs.plugins import Checksum, FileStat
 
@@ -16,10 +18,16 @@ EMPTY = '"d41d8cd98f00b204e9800998ecf8427e"'
 S3 answers a range of an empty object with a bare 416. This way that reply is a stat too.
 """
 
+DIRECTORY: Mapping[str, Any] = {"StorageClass": "DIRECTORY"}
+"""The details of every directory and bucket, as s3fs gives them."""
+
 WRITES = "warmfs-writes"
 """Metadata that lets a conditional write recognise itself after a lost reply. `stat` hides it."""
 
-_ACCESS_POINT = re.compile(r"(arn:[^/]*?(?:outpost[/:][^/]+/)?accesspoint[/:][^/]+)/?(.*)", re.S)
+# An access point, also one of an outpost or of Object Lambda, or an outpost's bucket.
+_ARN = re.compile(
+    r"(arn:[^/]*?(?:outpost[/:][^/]+[/:](?:accesspoint|bucket)|accesspoint)[/:][^/]+)/?(.*)", re.S
+)
 _METADATA = "x-amz-meta-"
 _DETAILS = {
     "content-type": "ContentType",
@@ -30,7 +38,7 @@ _DETAILS = {
 
 def split(path: str) -> tuple[str, str]:
     """The bucket, or an access point's ARN, and the key."""
-    if path.startswith("arn:") and (match := _ACCESS_POINT.match(path)):
+    if path.startswith("arn:") and (match := _ARN.match(path)):
         return match[1], match[2]
     bucket, _, key = path.partition("/")
     return bucket, key
@@ -45,23 +53,32 @@ def version_of(etag: str, size: int) -> str:
     return quoted(etag) if size else EMPTY
 
 
-def encode_crc(crc: int) -> str:
-    return base64.b64encode(crc.to_bytes(4)).decode()
+def encode_crc(crc: int, size: int = 4) -> str:
+    return base64.b64encode(crc.to_bytes(size)).decode()
 
 
-def decode_crc(text: str) -> int | None:
+def decode_crc(text: str, size: int = 4) -> int | None:
     """None for anything else, such as a checksum of parts' checksums, which ends in "-N"."""
-    if not re.fullmatch(r"[A-Za-z0-9+/]{6}==", text):
+    try:
+        packed = base64.b64decode(text, validate=True)
+    except ValueError:
         return None
-    return int.from_bytes(base64.b64decode(text))
+    return int.from_bytes(packed) if len(packed) == size else None
 
 
 def from_listing(path: str, entry: Mapping[str, Any]) -> FileStat:
-    # Headers have whole seconds, and the two must agree.
-    modified = entry["LastModified"].astimezone(UTC).replace(microsecond=0)
-    return _stat(
-        path, entry["Size"], entry.get("ETag", ""), modified, entry.get("StorageClass"), {}
-    )
+    """s3fs's `Key` and `Size` are left out: they repeat the path and the size, and cost memory."""
+    if modified := entry.get("LastModified"):
+        # Headers have whole seconds, and the two must agree.
+        modified = modified.astimezone(UTC).replace(microsecond=0)
+    storage_class = sys.intern(entry.get("StorageClass", ""))
+    return _stat(path, entry["Size"], entry.get("ETag", ""), modified, storage_class, {})
+
+
+def from_write(path: str, size: int, etag: str, revision: str | None) -> FileStat:
+    """What the reply to a write tells of the version that it made."""
+    details = {"ETag": quoted(etag), "VersionId": revision}
+    return FileStat(path, size, version_of(etag, size), details=details, partial=True)
 
 
 def from_headers(path: str, headers: Mapping[str, str], size: int, partial: bool) -> FileStat:
@@ -98,9 +115,8 @@ def _stat(
     checksum: Checksum | None = None,
     partial: bool = True,
 ) -> FileStat:
-    details.update(
-        ETag=quoted(etag), LastModified=modified, StorageClass=storage_class or "STANDARD"
-    )
+    etag = quoted(etag)  # One string serves as the ETag and as the version.
+    details.update(ETag=etag, LastModified=modified, StorageClass=storage_class or "STANDARD")
     return FileStat(
         path,
         size,
@@ -117,11 +133,12 @@ def _checksum(headers: Mapping[str, str], size: int) -> Checksum | None:
     if headers.get("content-length") != str(size):
         return None
     # Where the type is not stated, an object made of parts has a checksum of their checksums,
-    # and the "-N" that should say so is sometimes left off.
+    # and the "-N" that should say so is sometimes left off. A CRC64NVME is never of that type.
     kind = headers.get("x-amz-checksum-type")
-    if kind != "FULL_OBJECT" and (kind or "-" in headers["etag"]):
-        return None
-    for algorithm in ("crc32c", "crc32"):
-        if (value := decode_crc(headers.get(f"x-amz-checksum-{algorithm}", ""))) is not None:
+    is_whole = kind == "FULL_OBJECT" if kind else "-" not in headers["etag"]
+    for algorithm in ("crc32c", "crc32", "crc64nvme"):
+        text = headers.get(f"x-amz-checksum-{algorithm}")
+        usable = text and (is_whole or (algorithm == "crc64nvme" and not kind))
+        if usable and (value := decode_crc(str(text), CRCS[algorithm].size)) is not None:
             return Checksum(algorithm, value)
     return None

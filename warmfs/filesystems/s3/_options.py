@@ -1,8 +1,11 @@
 """s3fs's options, checked and put into botocore's terms."""
 
+import difflib
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from warmfs.errors import UnsupportedError
@@ -31,6 +34,10 @@ _PARAMS = frozenset(
         "ACL",
         "BypassGovernanceRetention",
         "ChecksumAlgorithm",
+        "CopySourceIfMatch",
+        "CopySourceIfModifiedSince",
+        "CopySourceIfNoneMatch",
+        "CopySourceIfUnmodifiedSince",
         "ExpectedBucketOwner",
         "ExpectedSourceBucketOwner",
         "MFA",
@@ -44,6 +51,8 @@ _PARAMS = frozenset(
     }
 )
 _PARAM_FAMILIES = ("Grant", "ObjectLock")
+_CONDITIONS = ("IfMatch", "IfNoneMatch")
+_CHECKSUMS = ("CRC32", "CRC32C", "CRC64NVME")
 _ALIASES = {
     "acl": "ACL",
     "cache_control": "CacheControl",
@@ -53,10 +62,10 @@ _ALIASES = {
     "content_type": "ContentType",
     "metadata": "Metadata",
 }
-# Names that would say who writes or how it is encrypted, had we understood them.
+# Names that would say who writes, where, or how it is encrypted, had we understood them.
 _NEVER_IGNORED = re.compile(
     r"^(sse|aws_)|encrypt|kms|credential|^(anon|key|secret|token|profile|username|password|session"
-    r"|client_kwargs|endpoint_url)$",
+    r"|client_kwargs|endpoint_url|WriteOffsetBytes)$",
     re.IGNORECASE,
 )
 # These tune s3fs's own transfers.
@@ -70,6 +79,11 @@ _CLIENT_KWARGS = {
     "use_ssl",
     "verify",
 }
+_OPTIONS = (
+    *("anon", "key", "secret", "token", "profile", "session", "endpoint_url", "use_ssl", "acl"),
+    *("client_kwargs", "config_kwargs", "s3_additional_kwargs", "requester_pays", "timeout"),
+    *("version_aware", "fixed_upload_size", "local_expiry_check", "cache_timeout"),
+)
 
 
 class Keys(NamedTuple):
@@ -91,6 +105,8 @@ class Options:
     config_kwargs: Mapping[str, Any] = field(default_factory=dict)
     params: Mapping[str, Any] = field(default_factory=dict)
     """Each goes with every operation that takes it."""
+    conditions: Mapping[str, Any] = field(default_factory=dict)
+    """`IfMatch` and `IfNoneMatch`, for every write."""
     fixed_upload_size: bool = False
     local_expiry_check: bool = False
 
@@ -118,12 +134,14 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         session=left.pop("session", None),
         client_kwargs=client,
         config_kwargs={name: config[name] for name in config.keys() - _IGNORED_CONFIG},
-        params=parse_params(shared),
+        params={name: value for name, value in parse_params(shared).items() if value is not None},
+        conditions={name: value for name, value in _flatten(shared).items() if name in _CONDITIONS},
         fixed_upload_size=_flag(left, "fixed_upload_size"),
         local_expiry_check=_flag(left, "local_expiry_check"),
     )
     if unknown := [*left.keys() - _IGNORED, *client.keys() - _CLIENT_KWARGS]:
-        raise ValueError(f"S3 has no option {', '.join(map(repr, sorted(unknown)))}")
+        names = [f"{name!r}{_suggestion(name, _OPTIONS)}" for name in sorted(unknown)]
+        raise ValueError(f"S3 has no option {', '.join(names)}")
     if options.session is not None and options.profile:
         raise ValueError("give S3 either a session or a profile, not both")
     return options
@@ -166,11 +184,15 @@ def _flatten(options: Mapping[str, Any]) -> Params:
 
 
 def parse_params(options: Mapping[str, Any]) -> Params:
-    """The S3 parameters among the keywords of one call. Unknown ones are dropped."""
+    """The S3 parameters among the keywords of one call. None cancels the filesystem's value.
+
+    Libraries pass on keywords that are meant for other filesystems. So an unknown one is dropped,
+    with a warning only if it looks like one of S3's.
+    """
     params: Params = {}
     flat = _flatten(options)
-    if _flag(flat, "requester_pays"):
-        params["RequestPayer"] = "requester"
+    if "requester_pays" in flat:
+        params["RequestPayer"] = "requester" if _flag(flat, "requester_pays") else None
     for given, value in flat.items():
         name = _ALIASES.get(given, given)
         if name in _PARAMS or name.startswith(_PARAM_FAMILIES):
@@ -178,14 +200,33 @@ def parse_params(options: Mapping[str, Any]) -> Params:
                 params[name] = value
         elif _NEVER_IGNORED.search(name):
             raise UnsupportedError(f"S3 cannot honour the option {name!r} here")
-    if params.get("ChecksumAlgorithm", "CRC32").upper() not in ("CRC32", "CRC32C"):
-        raise UnsupportedError("S3's ChecksumAlgorithm can be only CRC32 or CRC32C")
+        elif name not in (*_CONDITIONS, "s3_additional_kwargs"):
+            _warn_if_meant_for_s3(name)
+    if str(params.get("ChecksumAlgorithm", "CRC32")).upper() not in _CHECKSUMS:
+        raise UnsupportedError(f"S3's ChecksumAlgorithm can be only {', '.join(_CHECKSUMS)}")
     for side in ("", "CopySource"):
         if f"{side}SSECustomerKey" in params:
             params.setdefault(f"{side}SSECustomerAlgorithm", "AES256")
     if "Metadata" in params:
         check_metadata(params["Metadata"])
     return params
+
+
+def _warn_if_meant_for_s3(name: str) -> None:
+    if name.startswith("Checksum") or name in ("ContentLength", "ContentMD5"):
+        advice = ": warmfs sends a length and a checksum of its own"
+    else:
+        advice = _suggestion(name, (*_PARAMS, *_CONDITIONS, *_ALIASES, "requester_pays"))
+    if advice or name[:1].isupper():
+        warnings.warn(f"S3's option {name!r} has no effect{advice}", stacklevel=2)
+
+
+@lru_cache(maxsize=64)
+def _suggestion(name: str, known: tuple[str, ...]) -> str:
+    """Names the known option that `name` is a misspelling of, if there is one."""
+    spellings = {option.lower().replace("_", ""): option for option in known}
+    close = difflib.get_close_matches(name.lower().replace("_", ""), spellings, 1, cutoff=0.85)
+    return f" (did you mean {spellings[close[0]]!r}?)" if close else ""
 
 
 def check_metadata(metadata: Any) -> None:
@@ -199,11 +240,20 @@ def check_metadata(metadata: Any) -> None:
             raise ValueError(f"the S3 metadata {name!r} must be a string of printable ASCII")
 
 
-def with_conditions(request: WriteRequest) -> WriteRequest:
-    """Make the request carry conditions that were given in S3's own spelling."""
-    flat = _flatten(request.options)
-    if "IfNoneMatch" in flat:
+def with_conditions(request: WriteRequest, shared: Mapping[str, Any]) -> WriteRequest:
+    """Make the request carry conditions that were given in S3's own spelling.
+
+    `shared` are the filesystem's, which apply to a write that has none of its own.
+    """
+    given = {n: v for n, v in _flatten(request.options).items() if n in _CONDITIONS}
+    if not given and request.if_version is None and request.mode != "create":
+        given = dict(shared)
+    if "IfNoneMatch" in given:
+        if given["IfNoneMatch"] != "*":
+            raise UnsupportedError("S3's IfNoneMatch can be only '*'")
         request = replace(request, mode="create")
-    if "IfMatch" in flat:
-        request = replace(request, if_version=flat["IfMatch"])
+    if "IfMatch" in given:
+        if request.mode == "create":
+            raise ValueError("a file that must be new cannot also have a version")
+        request = replace(request, if_version=given["IfMatch"])
     return request

@@ -11,12 +11,24 @@ from typing import Any, NamedTuple
 from warmfs._util.checksums import CRCS
 from warmfs._util.pool import Pool
 from warmfs.errors import ChecksumError, TransientError, changed, os_error
-from warmfs.filesystems._parts import BUFFER_SIZE, MAX_PART_BYTES, MAX_PARTS, Part
+from warmfs.filesystems._parts import BUFFER_SIZE, MAX_PART_BYTES, MAX_PARTS, Part, PartWriter
 from warmfs.filesystems.s3._client import Client
+from warmfs.filesystems.s3._conditions import ABSENT, head, send_if
 from warmfs.filesystems.s3._errors import BAD_CHECKSUM, CONFLICT, NO_UPLOAD, RefusalError
-from warmfs.filesystems.s3._objects import WRITES, decode_crc, encode_crc, split
+from warmfs.filesystems.s3._objects import (
+    WRITES,
+    decode_crc,
+    encode_crc,
+    from_write,
+    quoted,
+    split,
+    version_of,
+)
 from warmfs.filesystems.s3._options import CUSTOMER_KEY_PARAMS, Params
+from warmfs.filesystems.s3._shield import shielded
+from warmfs.filesystems.s3._tags import report_loss, restore_tags
 from warmfs.filesystems.s3._wire import Pieces, content_md5
+from warmfs.plugins import FileStat
 
 COPY_PART_BYTES = 256 * 1024 * 1024
 # Leaves most of the 10,000 part numbers for what is appended.
@@ -24,8 +36,6 @@ _COPY_PARTS = 1000
 # How many appends by others may land between a lost reply and its check. Each takes 12 of the
 # 2,048 bytes that an object's metadata may have.
 _HISTORY = 32
-
-ABSENT = "*"
 
 _pool = Pool("warmfs-s3-copy", 16, inner=True)
 
@@ -37,6 +47,8 @@ class Source(NamedTuple):
     etag: str
     size: int
     revision: str | None = None
+    part_sizes: Sequence[int] = ()
+    """The parts to copy it in, if they matter."""
 
     def params(self, shared: Mapping[str, Any]) -> Params:
         """Unless told otherwise, the source has the same customer key as the target."""
@@ -47,23 +59,26 @@ class Source(NamedTuple):
         keys = {f"CopySource{n}": shared[n] for n in CUSTOMER_KEY_PARAMS if n in shared}
         if "CopySourceSSECustomerKey" in shared:
             keys = {}
+        # The caller's own conditions on the source have been checked against this version.
+        shared = {n: v for n, v in shared.items() if not n.startswith("CopySourceIf")}
         return {**keys, **shared, "CopySource": name, "CopySourceIfMatch": self.etag}
 
-
-def head(client: Client, path: str, shared: Mapping[str, Any], **params: Any) -> Params | None:
-    """botocore's description of the object, or None if there is none."""
-
-    def ask() -> Any:
-        try:
-            return client.call("HeadObject", path, shared, **params)
-        except OSError as error:
-            if RefusalError.behind(error).status != 400:
-                raise
-        client.explain(path, shared, **params)
-
-    with suppress(FileNotFoundError):
-        return dict(client.retry.call(ask))
-    return None
+    def head(self, client: Client, shared: Mapping[str, Any], **params: Any) -> Params:
+        """botocore's description of this version. Raises `FileChangedError` if it is gone."""
+        given = {**client.options.params, **shared}
+        # The source may have a customer key and an owner of its own.
+        names = {f"CopySource{name}": name for name in CUSTOMER_KEY_PARAMS}
+        names["ExpectedSourceBucketOwner"] = "ExpectedBucketOwner"
+        own = {name: given[of_source] for of_source, name in names.items() if of_source in given}
+        if self.revision:
+            params["VersionId"] = self.revision
+        found = head(client, self.path, {**shared, **own}, **params)
+        if not found or quoted(self.etag) not in (
+            quoted(found["ETag"]),
+            version_of(found["ETag"], found["ContentLength"]),
+        ):
+            raise changed(self.path)
+        return found
 
 
 def history(found: Params | None) -> list[str]:
@@ -92,6 +107,8 @@ class S3Upload:
     When a reply is lost, the mark tells its own success from a rival's with the same bytes.
     If a rival's object is there instead, it may have replaced ours, so the outcome is unknown.
     That is an error of its own, unless `may_repeat` says that the caller can take it as a defeat.
+
+    `old_tags` are those of the object that this one is built from, as a query string.
     """
 
     def __init__(
@@ -103,7 +120,12 @@ class S3Upload:
         *,
         base: Source | None = None,
         may_repeat: bool = False,
+        old_tags: str | None = None,
     ) -> None:
+        self.result: FileStat | None = None
+        """The version that was made, once it is published."""
+        self._old_tags = old_tags
+        self._cancelled = False
         self._may_repeat = may_repeat
         self._client = client
         self._path = path
@@ -129,8 +151,8 @@ class S3Upload:
 
     def put(self, part: Part) -> None:
         if self._base:
-            self.begin()
             try:
+                self.begin()
                 self.complete([self.put_part(part)] if part.size else [], part.size, part.crc)
             except BaseException:
                 with suppress(OSError):
@@ -138,39 +160,53 @@ class S3Upload:
                 raise
             return
 
-        def send() -> None:
-            self._call("PutObject", **self._body(part), **self._condition())
+        def send(condition: Params) -> Any:
+            return self._or_without_crc(
+                lambda: self._with_tags("PutObject", **self._body(part), **condition)
+            )
 
-        self._publish(lambda: self._or_without_crc(send))
+        self._publish(send, part.size)
 
     def begin(self) -> bool:
         def start() -> None:
-            asked = {"ChecksumAlgorithm": self._algorithm, "ChecksumType": "FULL_OBJECT"}
-            reply = self._retried("CreateMultipartUpload", **(asked if self._with_crc else {}))
-            self._id = reply["UploadId"]
-            self._whole_crc = self._with_crc and reply.get("ChecksumType") == "FULL_OBJECT"
+            self._abort()  # What an attempt with a CRC has left.
+            # An interrupt must not come between the store's reply and the note of the upload's id.
+            shielded(self._create)
             if self._base:
-                try:
-                    self._copy(self._base)
-                except BaseException:
-                    with suppress(OSError):
-                        self.cancel()
-                    raise
+                self._copy(self._base)
 
         self._or_without_crc(start)
         return True
+
+    def _create(self) -> None:
+        asked = {"ChecksumAlgorithm": self._algorithm, "ChecksumType": "FULL_OBJECT"}
+
+        def create() -> None:
+            if not self._cancelled:
+                reply = self._with_tags(
+                    "CreateMultipartUpload", **(asked if self._with_crc else {})
+                )
+                self._id = reply["UploadId"]
+                self._whole_crc = self._with_crc and reply.get("ChecksumType") == "FULL_OBJECT"
+
+        self._client.retry.call(create)
+        if self._cancelled:  # The caller was interrupted, and has left.
+            self._abort()
 
     def put_part(self, part: Part) -> str:
         """The receipt has a line for each of the store's parts."""
         if not self._client.equal_parts:
             return self._send_part(len(self._copied) + part.number, part)
-        # The writer's parts grow, so each of their buffers goes as a part of its own.
+        # The writer's parts grow, so they are cut back to the size of the first.
         if part.offset + part.size > (limit := MAX_PARTS * BUFFER_SIZE):
             message = f"With parts of equal size, a file can have at most {limit:,} bytes"
             raise OSError(errno.EFBIG, message, self._path)
         etags = []
-        for number, piece in enumerate(part.pieces, part.offset // BUFFER_SIZE + 1):
-            crc = part.crc if len(part.pieces) == 1 else self.crc.extend(piece, 0)
+        pieces = [
+            p[at : at + BUFFER_SIZE] for p in part.pieces for at in range(0, len(p), BUFFER_SIZE)
+        ]
+        for number, piece in enumerate(pieces, part.offset // BUFFER_SIZE + 1):
+            crc = part.crc if len(pieces) == 1 else self.crc.extend(piece, 0)
             etags.append(self._send_part(number, part._replace(pieces=[piece], crc=crc)))
         return "\n".join(etags)
 
@@ -183,7 +219,7 @@ class S3Upload:
         reply = self._client.retry.call(send)
         # A store that keeps checksums wants them again at the end; one that doesn't may object.
         if self._with_crc and (self._whole_crc or self._crc_name in reply):
-            self._part_crcs[number] = encode_crc(part.crc)
+            self._part_crcs[number] = encode_crc(part.crc, self.crc.size)
         return str(reply["ETag"])
 
     def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
@@ -197,43 +233,66 @@ class S3Upload:
         total = size + (self._base.size if self._base else 0)
         params: Params = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
         if self._whole_crc and (start := self._copied_crc()) is not None:
-            params[self._crc_name] = self._sent_crc = encode_crc(self.crc.combine(start, crc, size))
+            self._sent_crc = encode_crc(self.crc.combine(start, crc, size), self.crc.size)
+            params[self._crc_name] = self._sent_crc
             params.update(ChecksumType="FULL_OBJECT", MpuObjectSize=total)
-        params |= self._condition()
-        self._publish(lambda: self._call("CompleteMultipartUpload", work=total, **params))
+
+        def send(condition: Params) -> Any:
+            return self._call("CompleteMultipartUpload", work=total, **params, **condition)
+
+        self._publish(send, total)
         self._id = None
+        if self.result:
+            tags = self._params.get("Tagging", self._old_tags)
+            revision = self.result.details["VersionId"]
+            restore_tags(self._client, self._path, revision, self._params, tags)
 
     def cancel(self) -> None:
-        upload, self._id = self._id, None
-        if upload is None:
+        self._cancelled = True
+        self._abort()
+
+    def _abort(self) -> None:
+        if (upload := self._id) is None:
             return
         try:
-            self._retried("AbortMultipartUpload", UploadId=upload)
+            self._client.retry.call(lambda: self._call("AbortMultipartUpload", UploadId=upload))
         except OSError as error:
+            self._id = None
             if RefusalError.behind(error).code != NO_UPLOAD:
                 raise
+        self._id = None  # Not after an interrupt, so that the next call tries again.
 
     def _call(self, operation: str, **params: Any) -> Any:
-        return self._client.call(operation, self._path, self._params, **params)
+        reply = self._client.call(operation, self._path, self._params, **params)
+        if self._crc_name in reply or "ChecksumAlgorithm" in reply:
+            self._client.checks_crc = True
+        return reply
 
-    def _retried(self, operation: str, **params: Any) -> Any:
-        return self._client.retry.call(lambda: self._call(operation, **params))
+    def _with_tags(self, operation: str, **params: Any) -> Any:
+        """Tags have a permission of their own, and lacking it should not stop the write."""
+        if not self._old_tags:
+            return self._call(operation, **params)
+        with suppress(PermissionError):
+            return self._call(operation, **params, Tagging=self._old_tags)
+        if "Body" in params:
+            params["Body"].seek(0)
+        reply = self._call(operation, **params)
+        self._old_tags = None
+        report_loss(self._path, "keeping them needs s3:PutObjectTagging")
+        return reply
 
     def _body(self, part: Part) -> Params:
+        client = self._client
         body: Params = {"Body": Pieces(part.pieces)}
         if self._with_crc:
-            return body | {
-                "ChecksumAlgorithm": self._algorithm,
-                self._crc_name: encode_crc(part.crc),
-            }
-        return body | {"ContentMD5": content_md5(part.pieces)}
+            body["ChecksumAlgorithm"] = self._algorithm
+            body[self._crc_name] = encode_crc(part.crc, self.crc.size)
+        # Without TLS, nothing would guard the bytes on their way to a store that ignores CRCs.
+        if not self._with_crc or (client.url.startswith("http:") and not client.checks_crc):
+            body["ContentMD5"] = content_md5(part.pieces)
+        return body
 
-    def _condition(self) -> Params:
-        if self._expect is None:
-            return {}
-        return {"IfNoneMatch" if self._expect == ABSENT else "IfMatch": self._expect}
-
-    def _or_without_crc(self, send: Callable[[], None]) -> None:
+    def _or_without_crc(self, send: Callable[[], Any]) -> Any:
         """Stores that predate S3's CRCs may refuse their headers."""
         try:
             return send()
@@ -245,23 +304,20 @@ class S3Upload:
             if not (about_crc or refusal.status == 501):
                 raise
         self._with_crc = False
-        send()
+        reply = send()
         if self._base is None:  # Otherwise it may be only copied parts that cannot have one.
             self._client.sends_crc = False
+        return reply
 
     def _copy(self, source: Source) -> None:
-        count = max(
-            min(-(-source.size // COPY_PART_BYTES), _COPY_PARTS), -(-source.size // MAX_PART_BYTES)
-        )
-        # Equal but for the last, as some stores demand.
-        bounds = [*range(0, source.size, -(-source.size // count)), source.size]
+        bounds = _part_bounds(source)
         shared = source.params(self._params)
 
         def copy(job: tuple[int, tuple[int, int]]) -> tuple[Params, int]:
             number, (start, stop) = job
             size = stop - start
             params: Params = {"UploadId": self._id, "PartNumber": number}
-            if count > 1:  # S3 refuses any range of a small source.
+            if len(bounds) > 2:  # S3 refuses any range of a small source.
                 params["CopySourceRange"] = f"bytes={start}-{stop - 1}"
             result = self._client.retry.call(
                 lambda: self._client.call("UploadPartCopy", self._path, shared, size, **params)
@@ -275,28 +331,29 @@ class S3Upload:
             if is_source_gone(error):
                 raise changed(source.path) from None
             raise
+        # A source that is unchanged after the last part was unchanged for all of them. An append's
+        # source is its target, which the commit checks.
+        is_append = (source.path, source.etag) == (self._path, self._expect)
+        if not (self._client.copies_faithfully or is_append):
+            source.head(self._client, self._params)
 
     def _copied_crc(self) -> int | None:
         whole = 0
         for part, size in self._copied:
-            if (crc := decode_crc(part.get(self._crc_name, ""))) is None:
+            if (crc := decode_crc(part.get(self._crc_name, ""), self.crc.size)) is None:
                 return None
             whole = self.crc.combine(whole, crc, size)
         return whole
 
-    def _publish(self, send: Callable[[], object]) -> None:
+    def _publish(self, send: Callable[[Params], Any], size: int) -> None:
         """Repeat the request that commits until its outcome is known."""
-        # MinIO takes a missing object to match any ETag, and would bring a deleted file back.
-        unsure = self._expect not in (None, ABSENT) and not self._client.is_aws
-        if unsure and head(self._client, self._path, self._params) is None:
-            raise changed(self._path)
         in_doubt = conflicted = False
         only_throttled = True
 
-        def attempt() -> None:
+        def attempt() -> Any:
             nonlocal in_doubt, conflicted, only_throttled
             try:
-                send()
+                return send_if(self._client, self._path, self._params, self._expect, send)
             except TransientError as error:
                 refusal = RefusalError.behind(error)
                 if self._id is not None and refusal.code in BAD_CHECKSUM:
@@ -305,7 +362,8 @@ class S3Upload:
                         f"the parts of {self._path!r} do not add up to its checksum"
                     ) from None
                 if refusal.code != CONFLICT:
-                    if not 400 <= refusal.status < 500:  # Those are known to have done nothing.
+                    # A request that was refused with a 4xx, or never sent, has done nothing.
+                    if error.sent and not 400 <= refusal.status < 500:
                         in_doubt = True
                         only_throttled &= error.throttled
                 elif self._id is not None:
@@ -316,12 +374,13 @@ class S3Upload:
 
         try:
             with self._client.overlaps.refused(self._client, self._path):
-                self._client.retry.call(attempt)
+                self._record(self._client.retry.call(attempt), size)
         except OSError as error:
             refusal = RefusalError.behind(error)
             beaten = self._expect is not None and (conflicted or is_source_gone(error))
             gone = refusal.code == NO_UPLOAD
-            if in_doubt and (beaten or gone) and self._landed():
+            if in_doubt and (beaten or gone) and (found := self._landed()) is not None:
+                self._record(found, size)
                 with suppress(OSError):
                     self.cancel()
                 return
@@ -337,19 +396,53 @@ class S3Upload:
                 raise os_error(errno.EEXIST, self._path) from None
             raise changed(self._path) from None
 
-    def _landed(self) -> bool:
-        """Whether an attempt whose reply was lost has taken effect."""
+    def _record(self, reply: Params, size: int) -> None:
+        # Ceph 16 leaves the ETag of a completed upload empty.
+        if "ETag" in reply and (etag := reply["ETag"] or self._etag):
+            self.result = from_write(self._path, size, etag, reply.get("VersionId"))
+
+    def _landed(self) -> Params | None:
+        """The object's description, if an attempt whose reply was lost has taken effect.
+
+        It is empty if another writer has appended since.
+        """
         if self._expect is None:
             # Without a condition, it is enough that the object holds what we sent.
             asked = {"ChecksumMode": "ENABLED"} if self._sent_crc else {}
             found = head(self._client, self._path, self._params, **asked) or {}
             same_crc = self._sent_crc is not None and found.get(self._crc_name) == self._sent_crc
-            return same_crc or (self._etag is not None and found.get("ETag") == self._etag)
-        marks = history(head(self._client, self._path, self._params))
+            same_etag = self._etag is not None and found.get("ETag") == self._etag
+            return found if same_crc or same_etag else None
+        latest = head(self._client, self._path, self._params)
+        marks = history(latest)
         if self._mark in marks:
-            return True
+            return latest if marks[-1] == self._mark else {}
         if len(marks) >= _HISTORY and not set(marks) & set(self._earlier):
             raise OSError(
                 errno.EIO, "A reply was lost, and later appends hide whether it worked", self._path
             )
-        return False
+        return None
+
+
+class S3Writer(PartWriter):
+    def __init__(self, upload: S3Upload) -> None:
+        super().__init__(upload, upload.crc)
+        self._s3_upload = upload
+
+    @property
+    def result(self) -> FileStat | None:
+        """After `commit`, the version that it made, with `VersionId` in its details.
+
+        None before, and if the reply was lost and another write has followed.
+        """
+        return self._s3_upload.result
+
+
+def _part_bounds(source: Source) -> list[int]:
+    """Where each copied part starts, and where the last one ends."""
+    if source.part_sizes:
+        return [0, *itertools.accumulate(source.part_sizes)]
+    size = source.size
+    count = max(min(-(-size // COPY_PART_BYTES), _COPY_PARTS), -(-size // MAX_PART_BYTES))
+    # Equal but for the last, as some stores demand.
+    return [*range(0, size, -(-size // count)), size]
