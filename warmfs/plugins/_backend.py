@@ -143,6 +143,8 @@ class WriteRequest:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The other keywords that the user gave to `open`, such as `content_type`. Refuse an
     identity or encryption option that you cannot honour; ignore those you do not know."""
+    _typed_like: str = field(default="", repr=False, compare=False)
+    """A local name from which the built-in backends guess the content type, instead of `path`."""
 
 
 class Writer:

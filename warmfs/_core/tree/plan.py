@@ -2,15 +2,25 @@
 
 import os
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from warmfs._core.storage import Storage, writable_path
+from warmfs._core.tree.links import Skipped, reason_to_skip
 from warmfs._core.tree.namespace import Expansion, bulk
-from warmfs._core.tree.paths import Location, basename, below, common_path, join, parent
+from warmfs._core.tree.paths import (
+    Location,
+    basename,
+    below,
+    common_path,
+    join,
+    literal_prefix,
+    parent,
+)
 from warmfs.plugins import FileStat
 
 T = TypeVar("T")
@@ -19,6 +29,7 @@ Locations = Location | list[Location]
 """One path or pattern, or a list. A list of one does not mean the same as its only member."""
 
 _IN_FLIGHT = 64
+_SURROGATE = re.compile("[\ud800-\udfff]")  # Stands for a byte of a local name that is not UTF-8.
 
 
 class Pair(NamedTuple):
@@ -27,6 +38,17 @@ class Pair(NamedTuple):
     source: FileStat
     target: str
     revision: str | None = None
+
+
+def flaw_of_name(target: Storage, name: str) -> str | None:
+    """Why no path of `target` can end in `name`, worded to follow "it", or None if one can."""
+    if target.names.real_directories and ".." in name.split("/"):
+        return "holds '..', and could land outside the target"
+    if target.has_os_paths and "\0" in name:
+        return "holds a NUL character, which a local name cannot"
+    if target.has_buckets and _SURROGATE.search(name):
+        return "is not UTF-8, as an object's name must be"
+    return None
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,10 @@ class Planner:
     """Bypass cached metadata, since what is deleted must be what was copied. As with the shell's
     `mv`, a directory that is named moves whole."""
     ignore_missing: bool = False
+    follow_links: bool = False
+    """Enter the links to directories that a tree holds. One that is named is always entered."""
+    skipped: list[Skipped] = field(default_factory=list)
+    """Planning adds what a tree or a pattern holds, but a copy cannot take."""
 
     @property
     def same_store(self) -> bool:
@@ -79,10 +105,10 @@ class Planner:
         """The target `name` below `top`. Refuses an object's name that could escape from there."""
         if not name:
             return top
+        if flaw := flaw_of_name(self.target, name):
+            raise ValueError(f"{source!r} cannot be copied to {top!r}: its name {flaw}")
         if not self.target.names.real_directories:
             return join(top, name)
-        if ".." in name.split("/"):
-            raise ValueError(f"{source!r} holds '..', and could land outside {top!r}")
         name = posixpath.normpath(name.lstrip("/") or ".")
         return top if name == "." else join(top, name)
 
@@ -165,6 +191,40 @@ class Planner:
             return names.expand(source, True, self.maxdepth, True)
         return found
 
+    def _sift(self, entries: list[FileStat], top: str) -> list[FileStat]:
+        """Skip what cannot be copied, and add what linked directories hold if they are followed.
+
+        `maxdepth` counts from `top`. A move keeps everything, since it may be able to rename it.
+        """
+        if self.moving:
+            return entries
+        kept, waiting = {}, list(entries)
+        while waiting:
+            stat = waiting.pop()
+            enters = stat.is_dir and stat.is_link and self.recursive
+            levels = None
+            if enters and self.maxdepth is not None:
+                levels = self.maxdepth - below(top, stat.path).count("/") - 1
+                enters = levels > 0
+            if stat.is_dir and not enters:
+                kept[stat.path, True] = stat
+            elif reason := reason_to_skip(self.source, stat, self.follow_links):
+                self.skipped.append(Skipped(stat.path, reason))
+            else:
+                kept[stat.path, stat.is_dir] = stat
+                if enters:
+                    waiting += self.source.names.descend(stat.path, levels)
+        return [kept[key] for key in sorted(kept)]
+
+    def _sifted(self, found: Expansion, source: Location) -> Expansion:
+        """What `source` names outright is never skipped: if it cannot be copied, that raises."""
+        if found.globbed:
+            top = parent(literal_prefix(source.path))
+            return found._replace(entries=self._sift(found.entries, top))
+        return found._replace(
+            entries=found.entries[:1] + self._sift(found.entries[1:], source.path)
+        )
+
     def _to_copy(self, found: Expansion) -> list[FileStat]:
         """The files, and the directories too if all that they hold is copied."""
         whole = self.recursive or (self.moving and not found.globbed)
@@ -197,11 +257,12 @@ class Planner:
         if not (pair.source.is_dir and recurse and (self.recursive or self.moving)):
             return [pair]
         found = self.source.names.find(pair.source.path, self.maxdepth, "", True, self.moving)
-        return self._rebase(self._to_copy(Expansion(found, False)), pair.source.path, pair.target)
+        entries = self._to_copy(self._sifted(Expansion(found, False), source))
+        return self._rebase(entries, pair.source.path, pair.target)
 
     def _into(self, source: Location, top: str) -> list[Pair]:
         """One of a list of sources. A copy puts every file directly into `top`."""
-        found = self._expand(source)
+        found = self._sifted(self._expand(source), source)
         if self.moving and not found.globbed:
             base = found.entries[0].path
             top = self.inside(top, basename(base), base)
@@ -225,4 +286,5 @@ class Planner:
         else:
             base = found.entries[0].path
             top = self.destination(any(s.is_dir for s in found.entries), base, source, target)
-        return self._rebase(entries, base, top, found.revision)
+        # Only after `base` is chosen, so that a skipped match does not move the others.
+        return self._rebase(self._to_copy(self._sifted(found, source)), base, top, found.revision)

@@ -2,6 +2,8 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from warmfs.plugins import FileStat
+
 
 class Progress:
     """Counts files, or the bytes of one file. This base class ignores what it is told."""
@@ -14,6 +16,13 @@ class Progress:
 
     def advance(self, count: int) -> None:
         """Add to the count."""
+
+    def copied(self, source: FileStat, target: FileStat | None) -> None:
+        """The one file is done: this version of it became `target`, if the store has said so."""
+
+    def excuses(self, source: FileStat, error: Exception) -> bool:
+        """One of several files has failed. True takes over the error, and lets the others go on."""
+        return False
 
     def for_file(self, source: str, target: str) -> AbstractContextManager["Progress"]:
         """What counts the bytes of one of several files. Several threads call this at once."""

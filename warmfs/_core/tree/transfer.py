@@ -1,5 +1,6 @@
 """Copying and moving, within one store or between any two. Uploads and downloads are copies too."""
 
+import mimetypes
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -14,8 +15,9 @@ from warmfs._core.storage import OVERWRITE, Storage, WriteOptions
 from warmfs._core.store import Store
 from warmfs._core.tree import changes
 from warmfs._core.tree.delete import Deletion, is_file_or_link
+from warmfs._core.tree.links import warn_skipped
 from warmfs._core.tree.namespace import bulk
-from warmfs._core.tree.paths import Location, ancestors, parent
+from warmfs._core.tree.paths import Location, ancestors, basename, parent
 from warmfs._core.tree.plan import Locations, Pair, Planner
 from warmfs._core.tree.progress import SILENT, Progress
 from warmfs._core.write.file import WriteFile, denial_as_error
@@ -81,6 +83,14 @@ def copy_to_stream(
             progress.advance(len(data))
 
 
+def _names_a_type(local: str, target: str) -> bool:
+    """Whether a local file's name tells a content type that the target's name may not."""
+    if basename(local) == basename(target):
+        return False
+    kind, compression = mimetypes.guess_type(local)
+    return kind not in (None, "application/octet-stream") and not compression
+
+
 class _Stopped(Exception):
     """Another file of the transfer has failed, or the caller was interrupted."""
 
@@ -120,12 +130,20 @@ class Transfer:
         recursive: bool = False,
         maxdepth: int | None = None,
         ignore_missing: bool = False,
+        follow_links: bool = False,
     ) -> None:
-        """Plan a copy and run it. The progress counts files."""
-        planner = replace(
-            self._planner, recursive=recursive, maxdepth=maxdepth, ignore_missing=ignore_missing
+        """Plan a copy and run it, and warn of what it skips. The progress counts files."""
+        planner = Planner(
+            self._source,
+            self._target,
+            recursive,
+            maxdepth,
+            ignore_missing=ignore_missing,
+            follow_links=follow_links,
         )
-        self.copy_pairs(planner.plan(sources, targets), ignore_missing)
+        pairs = planner.plan(sources, targets)
+        warn_skipped(planner.skipped)
+        self.copy_pairs(pairs, ignore_missing)
 
     def copy_path(self, source: Location, target: Location) -> None:
         """Copy one file or directory to exactly that name. The progress counts its bytes."""
@@ -156,7 +174,6 @@ class Transfer:
     ) -> None:
         """Rename where the store can. Otherwise copy everything, and then delete the sources."""
         self._source.store.require(Capability.WRITE, "moving")
-        self._deferred = False  # The sources are deleted at once, so the targets cannot wait.
         if (
             isinstance(sources, Location)
             and isinstance(targets, Location)
@@ -165,7 +182,14 @@ class Transfer:
         ):
             return
         planner = replace(self._planner, recursive=recursive, maxdepth=maxdepth, moving=True)
-        pairs = [pair for pair in planner.plan(sources, targets) if not planner.is_itself(pair)]
+        self.move_pairs(planner.plan(sources, targets))
+
+    def move_pairs(self, pairs: Sequence[Pair], keep_buckets: bool = False) -> None:
+        """Run the plan of a move. With `keep_buckets`, a bucket that is moved stays, empty."""
+        self._source.store.require(Capability.WRITE, "moving")
+        self._deferred = False  # The sources are deleted at once, so the targets cannot wait.
+        planner = self._planner
+        pairs = [pair for pair in pairs if not planner.is_itself(pair)]
         for pair in pairs:
             planner.check_move(pair)
         if self._can_rename:
@@ -175,7 +199,7 @@ class Transfer:
             if stat.is_link and stat.is_dir:
                 raise UnsupportedError(f"the link {stat.path!r} cannot be moved to another volume")
         self.copy_pairs(pairs)
-        deletion = Deletion(self._source)
+        deletion = Deletion(self._source, keep_buckets=keep_buckets)
         deletion.add_entries(pair.source for pair in pairs)
         deletion.run()
 
@@ -193,7 +217,7 @@ class Transfer:
             raise _Stopped
 
     def _copy_one_of_many(self, ignore_missing: bool, pair: Pair) -> bool:
-        """Returns False if the transfer was stopped first. An error stops the other files."""
+        """Returns whether the file is dealt with. An error, unless excused, stops the others."""
         # Re-entrant, because an interrupt may leave it held by the very thread that then waits.
         lock = threading.RLock()
         with lock:
@@ -204,6 +228,8 @@ class Transfer:
             except _Stopped:
                 return False
             except BaseException as error:
+                if isinstance(error, Exception) and self._progress.excuses(pair.source, error):
+                    return False
                 missing = isinstance(error, FileNotFoundError) and ignore_missing
                 if not missing or self._source.names.find_file(pair.source.path):
                     self.stop()
@@ -217,6 +243,8 @@ class Transfer:
         if self._options == OVERWRITE and self._planner.is_itself(pair):
             return
         request = self._target.write_request(pair.target, self._options)
+        if self._source.has_os_paths and _names_a_type(pair.source.path, pair.target):
+            request = replace(request, _typed_like=pair.source.path)
         if Capability.COPY in self._server_side and request.mode != "append" and not self._deferred:
             self._copy_on_server(pair, request, progress)
         else:
@@ -250,6 +278,7 @@ class Transfer:
                 store.forget(stat.path, pair.revision)
                 raise
             progress.set_done(stat.size)
+            progress.copied(stat, None)
 
         restarting(copy)
 
@@ -268,6 +297,7 @@ class Transfer:
                     progress.advance(len(data))
             finally:
                 self._writers.discard(writer)
+        progress.copied(stat, None)
 
     def _make_directories(self, pairs: Sequence[Pair]) -> None:
         names = self._target.names

@@ -168,7 +168,8 @@ class GCSBackend(Backend):
         if request.mode == "append":
             target = Target(self._client, request.path, attributes, generation)
             return ObjectWriter(AppendUpload(target))
-        target = Target(self._client, request.path, attributes.typed(request.path), generation)
+        attributes = attributes.typed(request._typed_like or request.path)
+        target = Target(self._client, request.path, attributes, generation)
         return ObjectWriter(ObjectUpload(target))
 
     def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:

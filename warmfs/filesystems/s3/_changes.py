@@ -53,7 +53,7 @@ def open_writer(client: Client, request: WriteRequest) -> Writer:
     params = parse_params(request.options)
     if request.mode == "append":
         return _Appender(client, request, params)
-    kind, compression = mimetypes.guess_type("/" + request.path)
+    kind, compression = mimetypes.guess_type("/" + (request._typed_like or request.path))
     if kind and not compression and "ContentType" not in client.options.params:
         params.setdefault("ContentType", kind)
     return S3Writer(S3Upload(client, request.path, params, _expectation(client, request, params)))

@@ -81,9 +81,10 @@ class Copying(BaseFileSystem):
         `on_error="ignore"` passes over sources that are missing.
         """
         target = self._target_filesystem(path2, kwargs.pop("target_options", None))
+        follow = kwargs.pop("follow_links", False)
         transfer = _transfer(self, target, kwargs, callback)
         sources, targets = _locations(self, path1, kwargs), _locations(target, path2)
-        transfer.copy(sources, targets, recursive, maxdepth, ignore_missing=on_error == "ignore")
+        transfer.copy(sources, targets, recursive, maxdepth, on_error == "ignore", follow)
 
     def mv(
         self,
@@ -134,7 +135,8 @@ class Copying(BaseFileSystem):
         check_call_options(kwargs)
         local = self._local_filesystem()
         sources, targets = _locations(self, rpath, kwargs), _locations(local, lpath)
-        _transfer(self, local, {}, callback).copy(sources, targets, recursive, maxdepth)
+        transfer, follow = _transfer(self, local, {}, callback), kwargs.get("follow_links", False)
+        transfer.copy(sources, targets, recursive, maxdepth, follow_links=follow)
 
     def put_file(
         self, lpath: Any, rpath: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
@@ -152,13 +154,16 @@ class Copying(BaseFileSystem):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> None:
+        """Upload in parallel. Linked directories are skipped, unless `follow_links=True`."""
         # `simplecache::` answers an exception by uploading the part that it has, as a whole file.
         if unwinding_through("fsspec"):
             _log.warning("%r was closed by an exception, so nothing was written", rpath)
             return
         local = self._local_filesystem()
         sources, targets = _locations(local, lpath, kwargs), _locations(self, rpath)
-        _transfer(local, self, kwargs, callback).copy(sources, targets, recursive, maxdepth)
+        follow = kwargs.pop("follow_links", False)
+        transfer = _transfer(local, self, kwargs, callback)
+        transfer.copy(sources, targets, recursive, maxdepth, follow_links=follow)
 
     # `WarmFileSystem` supplies these two, since only its module knows the schemes.
 
