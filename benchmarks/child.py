@@ -26,6 +26,12 @@ class Clock:
         pickle.dump(message, self._runner)
         self._runner.flush()
 
+    def _ask(self, *message: Any) -> None:
+        """Tell the runner, and wait for its word to go on."""
+        self.tell(*message)
+        if not sys.stdin.buffer.readline():
+            sys.exit("the runner has gone")
+
     @contextmanager
     def __call__(self, phase: str = "") -> Iterator[None]:
         """Time a phase. Processes that run a job together start it together."""
@@ -33,14 +39,13 @@ class Clock:
             memory.touch(self._touch)
             self._touch = 0
             gc.collect()
-        self.tell("ready", phase)
-        if not sys.stdin.buffer.readline():
-            sys.exit("the runner has gone")
+        self._ask("ready", phase)
         with _busy_thread() if self._busy else nullcontext(lambda: 0.0) as busy_cpu:
             meter = Meter(busy_cpu)
             yield
             usage = meter.read()
-        self.tell("done", [usage, *self._others])
+        # Checking the bytes must not slow a process that is still timed, or show in a profile.
+        self._ask("done", [usage, *self._others])
         self._others = []
 
     def add(self, usage: Usage) -> None:

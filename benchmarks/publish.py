@@ -28,7 +28,7 @@ def _cell(result: Result, label: str, phase: str) -> str:
         return ""
     if not (sample := outcome.medians.get(phase)):
         return (outcome.error or "").partition(":")[0]
-    seconds = f"{sample.seconds:.{2 if sample.seconds < 10 else 1}f}"
+    seconds = f"{sample.seconds:.{3 if sample.seconds < 0.1 else 2}f}"
     if unit := result.row.unit:
         return f"{seconds} ({report.cpu(result, sample)}{' µs' if unit == 'file' else ''})"
     return seconds

@@ -195,6 +195,8 @@ class Bench:
                         child.say(b"\n")
                     usages = [usage for child in children for usage in child.hear()[1]]
                     after = self.store.cpu()
+                for child in children:
+                    child.say(b"\n")
                 # Counted only now, so that read-ahead that outlived the phase is included.
                 messages = [child.hear() for child in children]
                 samples[phase] = Sample(

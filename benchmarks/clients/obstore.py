@@ -17,10 +17,13 @@ import obstore.store
 
 from benchmarks.job import ACCESS_KEY, BUCKET, REGION, SECRET_KEY, Job
 from benchmarks.memory import huge_pages
-from benchmarks.source import MIB
+from benchmarks.source import GIB, MIB
 
 _RANGE = 4 * MIB
 _FILES_IN_FLIGHT = 64
+# A range that ends beyond a small object fetches it in one call. `get` and then `bytes` are two,
+# each with its own wait for the GIL.
+_BEYOND_THE_END = GIB
 
 
 class ObstoreClient:
@@ -54,7 +57,7 @@ class ObstoreClient:
         """Its reads need no listing."""
 
     def read(self, name: str) -> Any:
-        return self._store.get(name).bytes()
+        return self._store.get_range(name, start=0, end=_BEYOND_THE_END)
 
     def read_range(self, name: str, start: int, size: int) -> Any:
         return self._store.get_range(name, start=start, length=size)
@@ -92,7 +95,7 @@ class ObstoreClient:
 
         async def work() -> None:
             for name in waiting:
-                consume(name, await (await self._store.get_async(name)).bytes_async())
+                consume(name, await self._store.get_range_async(name, start=0, end=_BEYOND_THE_END))
 
         async def run() -> None:
             await asyncio.gather(*(work() for _ in range(_FILES_IN_FLIGHT)))
