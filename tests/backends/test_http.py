@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -8,6 +9,7 @@ import weakref
 from contextlib import nullcontext, suppress
 
 import pytest
+import trustme
 
 from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from warmfs.errors import FileChangedError, TransientError
@@ -307,6 +309,23 @@ def test_an_unknown_authority_fails_at_once(secure):
         read(connect(secure, ca_bundle=None), "b/k")
     assert not isinstance(caught.value, TransientError)
     assert secure.requests == []
+
+
+def test_a_bundle_that_connections_share_still_checks_the_server(secure, tmp_path):
+    bundle = tmp_path / "bundle.pem"
+
+    def get(url):
+        return Transport(str(bundle)).request("GET", f"{url}/b/k", {}, deadline=5).body
+
+    trustme.CA().cert_pem.write_to_path(bundle)
+    with pytest.raises(OSError, match="REQUESTS_CA_BUNDLE"):
+        get(secure.url)
+    shutil.copy(secure.ca_file, tmp_path / "new.pem")
+    (tmp_path / "new.pem").replace(bundle)
+    assert get(secure.url) == DATA
+    with pytest.raises(OSError, match="name"):
+        get(secure.url.replace("127.0.0.1", "other.localhost"))
+    assert len(secure.requests) == 1
 
 
 @pytest.mark.parametrize("name", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])

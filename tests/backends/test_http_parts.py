@@ -1,5 +1,8 @@
+import itertools
+import sys
 import threading
 import zlib
+from contextlib import suppress
 
 import pytest
 
@@ -75,6 +78,44 @@ def test_parts_overlap_and_buffers_are_reused():
     fill(store, data).commit()
     assert store.data == data
     assert len(store.buffers) == 16
+
+
+def test_immutable_bytes_are_sent_from_where_they_are():
+    store, data = Store(), noise(6 * UNIT)
+    writer = fill(store, data[:1000])
+    writer.write(memoryview(data)[1000:])
+    writer.commit()
+    assert store.data == data
+    assert id(data) in store.buffers and len(store.buffers) <= 3
+
+
+def test_an_interrupt_at_any_bytecode_publishes_all_or_nothing():
+    data = noise(2 * UNIT + 5)
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename != _parts.__file__:
+            return None
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(countdown) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    for position in itertools.count():
+        countdown, store = itertools.count(position, -1), Store()
+        writer = fill(store, data[:5])
+        try:
+            sys.settrace(trace)
+            writer.write(memoryview(data)[5:])
+            break
+        except KeyboardInterrupt:
+            with suppress(ValueError):
+                writer.commit()
+        finally:
+            sys.settrace(None)
+            writer.abort()
+        assert store.data in (None, data, data[:5]), position
+        assert store.data or store.calls[-1:] in ([], ["cancel"]), position
+    assert position > 300
 
 
 def test_a_stream_gets_its_parts_in_order():

@@ -119,7 +119,7 @@ class PartWriter(Writer):
         self._filled = 0
         self._offset = 0
         self._free: list[memoryview] = []
-        self._owned: list[weakref.ref[mmap.mmap]] = []
+        self._owned: list[mmap.mmap] = []
         self._parts: list[_Sending] = []
         self._in_flight: list[_Sending] = []
         self._wakeups: SimpleQueue[None] = SimpleQueue()
@@ -206,8 +206,8 @@ class PartWriter(Writer):
             memory.madvise(
                 mmap.MADV_HUGEPAGE
             )  # Faulting in small pages is slower than the network.
-        self._owned.append(weakref.ref(memory, _census.buffers.discard))
-        _census.buffers.add(self._owned[-1])
+        _census.buffers.add(weakref.ref(memory, _census.buffers.discard))
+        self._owned.append(memory)
         return memoryview(memory)
 
     def _may_grow(self) -> bool:
@@ -285,6 +285,6 @@ class PartWriter(Writer):
         return Part(number, offset, sum(map(len, pieces)), pieces, crc)
 
     def _release(self) -> None:
-        _census.buffers.difference_update(self._owned)
+        _census.buffers.difference_update([weakref.ref(memory) for memory in self._owned])
         self._tiny, self._filled = None, 0
         self._filling, self._free, self._owned, self._parts, self._in_flight = [], [], [], [], []

@@ -311,7 +311,7 @@ class PycurlConnection:
         self.held, self.sent = len(self._body), transfer.sent
         self._received += len(self.head) + self.held - before
         self.travelled = self._received + transfer.uploaded + transfer.sent
-        self.socket = next(iter(transfer.watched), -1) if transfer.sent else -1
+        self.socket = next((fd for fd, _ in transfer.sockets[::-1] if fd in transfer.watched), -1)
         if len(self.head) > _MAX_HEAD:
             self._end(pycurl.E_WRITE_ERROR, "the reply's headers are too long")
         elif not running:

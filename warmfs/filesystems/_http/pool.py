@@ -44,9 +44,7 @@ _RECHECK_SECONDS = 0.1
 class Slot:
     """A place within the bound, and the connection that fills it."""
 
-    __slots__ = ("__weakref__", "connection", "idle_since", "key", "route", "user")
-
-    key: "weakref.ref[Slot]"
+    __slots__ = ("__weakref__", "connection", "idle_since", "route", "user")
 
     def __init__(self) -> None:
         self.connection: Connection | None = None
@@ -131,7 +129,7 @@ class ConnectionPool:
         slot.user, connection = None, slot.connection
         if connection is not None and (connection.code or not connection.done):
             slot.disconnect()
-        if len(self._slots) > self._bound or slot.key not in self._slots:
+        if len(self._slots) > self._bound or weakref.ref(slot) not in self._slots:
             return self._drop(slot)
         if self._waiters:
             try:
@@ -203,14 +201,13 @@ class ConnectionPool:
 
     def _add_slot(self) -> Slot:
         slot = Slot()
-        slot.key = weakref.ref(slot, self._slots.discard)
-        self._slots.add(slot.key)
+        self._slots.add(weakref.ref(slot, self._slots.discard))
         return slot
 
     def _drop(self, slot: Slot) -> None:
         slot.user = None
         slot.disconnect()
-        self._slots.discard(slot.key)
+        self._slots.discard(weakref.ref(slot))
 
     def _idle_slots(self) -> list[Slot]:
         return [slot for idle in list(self._idle.values()) for slot in idle.copy()]
