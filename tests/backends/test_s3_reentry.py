@@ -1,21 +1,26 @@
 """The S3 backend under signal handlers, finalisers and Ctrl-C."""
 
+import itertools
 import json
+import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import botocore.session
 import pytest
 from botocore.credentials import DeferredRefreshableCredentials, ProcessProvider
 
 from tests.backends.test_s3_writes import LARGE, put
+from tests.bytecodes import interrupt, run_with_handler
 from tests.s3_server import S3Server
 from tests.support import start_script
 from warmfs.filesystems.s3._backend import S3Backend
+from warmfs.plugins import WriteRequest
 
 
 @pytest.fixture
@@ -49,10 +54,6 @@ def signalling(handler):
         yield send
     finally:
         signal.signal(signal.SIGUSR1, before)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def refreshing(server, fetch):
@@ -154,7 +155,38 @@ def test_ctrl_c_while_an_upload_starts_leaves_no_upload(server):
         server.fail("POST", after=send)
         with pytest.raises(KeyboardInterrupt):
             put(backend, "bkt/f", LARGE)
+    assert_no_upload_remains(server)
+
+
+def assert_no_upload_remains(server):
+    """The thread that was starting an upload aborts it a moment after the caller has left."""
     give_up = time.monotonic() + 60
     while server.uploads("bkt") and time.monotonic() < give_up:
         time.sleep(0.01)
     assert server.uploads("bkt") == []
+
+
+FILES = tuple(
+    f"s3/_{name}.py" for name in ("client", "conditions", "credentials", "shield", "upload")
+)
+STRIDE = int(os.environ.get("TESTS_BYTECODE_STRIDE", 149))
+
+
+@pytest.mark.parametrize("saves", [False, True], ids=["Ctrl-C", "handler"])
+def test_an_upload_in_parts_survives_whatever_interrupts_it(server, saves):
+    """A conditional copy is the smallest one. Set the stride to 1 to try every bytecode."""
+    backend = refreshing(server, lambda: keys(5))
+    server.put("bkt/f", b"data")
+    source = backend.stat("bkt/f")
+    for step in itertools.count(0, STRIDE):
+        copy = partial(backend.copy, source, WriteRequest(f"bkt/copy{step}", "create"))
+        handler = partial(put, backend, f"bkt/saved{step}", b"1") if saves else interrupt
+        try:
+            if not run_with_handler(step, handler, copy, FILES):
+                break
+        except KeyboardInterrupt:
+            continue
+        assert saves, "the interrupt was swallowed"
+        assert (server.get(f"bkt/copy{step}"), server.get(f"bkt/saved{step}")) == (b"data", b"1")
+    assert step > 1000
+    assert_no_upload_remains(server)

@@ -80,14 +80,14 @@ class S3Backend(Backend):
         self._reader = _reader.Reader(self._client)
 
     def endpoint(self) -> str:
-        return self._client.endpoint
+        return self._client.session.endpoint
 
     def identity(self) -> str:
         # Each of these can decide whether the store lets a read through.
         options = self._client.options
         names = ("SSECustomerKey", "SSECustomerKeyMD5", "RequestPayer", "ExpectedBucketOwner")
         values = [*map(options.params.get, names), options.config_kwargs.get("client_cert")]
-        return json.dumps([self._client.principal.name, *values], default=repr)
+        return json.dumps([self._client.session.principal.name, *values], default=repr)
 
     @classmethod
     def split_bucket(cls, path: str) -> tuple[str, str]:
@@ -218,7 +218,7 @@ class S3Backend(Backend):
         with suppress(FileNotFoundError, PermissionError):
             self.stat(path)
             raise os_error(errno.EEXIST, path)
-        region = options.get("region_name") or self._client.region
+        region = options.get("region_name") or self._client.session.region
         place: Params = {}
         if region not in ("us-east-1", "aws-global"):
             place["CreateBucketConfiguration"] = {"LocationConstraint": region}
@@ -263,7 +263,7 @@ class S3Backend(Backend):
         It has boto3's own connections, retries and errors. The caches do not see its writes, and
         it sends no `s3_additional_kwargs`. A forked child that calls this gets a new client.
         """
-        return self._client.official()
+        return self._client.session.official()
 
     def get_tags(self, path: str, revision: str | None = None) -> dict[str, str]:
         """The tags of a file, or of one of its kept versions."""

@@ -1,42 +1,29 @@
-"""botocore, set up from the user's options: credentials, endpoints and operations."""
+"""S3's operations: botocore builds and parses them, and warmfs sends them and checks the reply."""
 
 import errno
-import inspect
-import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
-import botocore.session
-from botocore import UNSIGNED, exceptions, xform_name
-from botocore.config import Config
-from botocore.credentials import Credentials, ReadOnlyCredentials
-from botocore.loaders import create_loader
+from botocore import exceptions, xform_name
+from botocore.credentials import ReadOnlyCredentials
 from botocore.parsers import ResponseParserError
-from botocore.utils import parse_timestamp
 
-from warmfs._util.fork import reset_after_fork
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response, Transport
-from warmfs.filesystems.s3 import _identity, _replies, _wire
-from warmfs.filesystems.s3._credentials import KeySource, use_keys
+from warmfs.filesystems._http import Response
+from warmfs.filesystems.s3 import _replies, _wire
+from warmfs.filesystems.s3._credentials import use_keys
 from warmfs.filesystems.s3._errors import EXPIRED, NO_BUCKET, RefusalError
-from warmfs.filesystems.s3._identity import Principal
 from warmfs.filesystems.s3._minio import Overlaps
 from warmfs.filesystems.s3._objects import split
-from warmfs.filesystems.s3._options import Keys, Options, Params
+from warmfs.filesystems.s3._options import Options, Params
 from warmfs.filesystems.s3._replies import BadReplyError
-from warmfs.filesystems.s3._shield import shielded
+from warmfs.filesystems.s3._session import Session
 from warmfs.plugins import Retry
 
-# Every region's own endpoint, but not a private link's, which may have a policy of its own.
-_AWS_HOST = re.compile(r"s3[a-z0-9.-]*\.amazonaws\.com(\.cn)?")
 _R2_HOST = ".r2.cloudflarestorage.com"
 # What botocore's parsers raise for a field that has the wrong form.
 _PARSE_ERRORS = (
@@ -48,12 +35,6 @@ _PARSE_ERRORS = (
     TypeError,
     ValueError,
 )
-# Each request is signed with the keys of that moment. A client that was given none would search
-# for them as it is built, over the network.
-_PLACEHOLDER_KEYS = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused"}
-
-# Reading botocore's models is most of the cost of a client, so sessions share them.
-_loader = lru_cache(maxsize=4)(create_loader)
 
 
 @dataclass(slots=True)
@@ -81,39 +62,20 @@ class Client:
     def __init__(self, options: Options, retry: Callable[[], Retry]) -> None:
         self.options = options
         self._retry = retry
-        self._presigners: dict[str, Any] = {}  # By region.
-        self._client_kwargs = dict(options.client_kwargs)
-        self._after_fork()
-        try:
-            self._session = _open_session(options)
-            self._config = self._configure()
-            self._anonymous = options.anon or self._setting("signature_version") is UNSIGNED
-            self.principal = self._find_principal()
-            self._client = self._create()
-        except (exceptions.BotoCoreError, TypeError) as error:
-            raise ValueError(f"bad S3 options: {error}") from None
-        self._keys = None if self._anonymous else self._open_key_source()
-        host = _wire.host_of(self._client.meta.endpoint_url)
-        self.is_aws = bool(_AWS_HOST.fullmatch(host))
-        self.equal_parts = options.fixed_upload_size or host.endswith(_R2_HOST)
+        self._thread = _Thread()
+        self.session = session = Session(options, self._attach)
+        self._client, self._keys = session.client, session.keys
+        self.url, self.is_aws = session.url, session.is_aws
+        self.equal_parts = options.fixed_upload_size or _wire.host_of(self.url).endswith(_R2_HOST)
         self.overlaps = Overlaps()
-        self.endpoint = self._name_endpoint()
-        self.url = _without_password(self._client.meta.endpoint_url)
-        self.region: str = self._client.meta.region_name
-        self.transport = self._open_transport()
-        self.sends_crc = self._setting("request_checksum_calculation") != "when_required"
+        self.transport = session.open_transport()
+        self.sends_crc = session.setting("request_checksum_calculation") != "when_required"
         """Cleared once the store has refused a CRC. Uploads then carry an MD5."""
-        self.asks_crc = self._setting("response_checksum_validation") != "when_required"
+        self.asks_crc = session.setting("response_checksum_validation") != "when_required"
         self.checks_crc = False
         """Set once the store has repeated a CRC that it was sent. Ceph 16 ignores them."""
         self.quotes_if_match = True
         """Whether the last `If-Match` that the store accepted was in quotes."""
-        reset_after_fork(self)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()  # Held to create a client, and never on the main thread.
-        self._thread = _Thread()
-        self._official: Any = None  # Its connections are the parent's.
 
     @property
     def retry(self) -> Retry:
@@ -176,17 +138,11 @@ class Client:
         self, method: str, path: str, seconds: int, region: str | None, params: Params
     ) -> str:
         """With a `region`, the URL is signed for it with Signature Version 4."""
-        client = self._client
-        if region:
-            client = self._presigners.get(region) or shielded(lambda: self._presigner(region))
+        client = self.session.presigner(region) if region else self._client
         bucket, key = split(path)
         with self._attempting(_Attempt(method, self.credentials()), path):
             params = {**params, "Bucket": bucket, "Key": key}
             return str(client.generate_presigned_url(method, params, seconds))
-
-    def official(self) -> Any:
-        """A client with boto3's own connections, retries and errors."""
-        return self._official or shielded(self._create_official)
 
     def _run(self, attempt: _Attempt, path: str, shared: Mapping[str, Any], params: Params) -> Any:
         method = getattr(self._client, xform_name(attempt.operation))
@@ -239,123 +195,9 @@ class Client:
         params.pop("ChecksumAlgorithm", None)
         return {n: v for n, v in params.items() if n in taken and v is not None}
 
-    def _setting(self, name: str) -> Any:
-        return self.options.config_kwargs.get(name) or self._session.get_config_variable(name)
-
-    def _configure(self) -> Config:
-        given = self.options.config_kwargs
-        ours: Params = {
-            # One attempt, so that warmfs's own retries and their deadline are the only ones.
-            "retries": {"mode": "standard", "total_max_attempts": 1},
-            # Checksums are ours to send and to check. A body that has one needs no SHA-256.
-            "request_checksum_calculation": "when_required",
-            "response_checksum_validation": "when_required",
-            "s3": {"payload_signing_enabled": False, **(given.get("s3") or {})},
-        }
-        return Config(**{**given, **ours})
-
-    def _find_principal(self) -> Principal:
-        options, session = self.options, self._session
-        if self._anonymous:
-            return Principal("anonymous")
-        if options.keys:
-            return _identity.of_keys(options.keys)
-        if options.session is not None:
-            found = getattr(session, "_credentials", None)
-            if type(found) is Credentials:
-                return _identity.of_keys(Keys(found.access_key, found.secret_key, found.token))
-            return Principal(os.urandom(16).hex())  # Its providers can be anything: share nothing.
-        profile = session.get_config_variable("profile") or "default"
-        named = options.profile is not None
-        return _identity.find_principal(session.full_config, profile, named, os.environ)
-
-    def _open_key_source(self) -> KeySource:
-        options = self.options
-        # Keys that appear in the environment before the first call would not be the principal's.
-        ignores_environment = not _identity.environment_keys(os.environ)
-
-        def restrict(session: Any) -> Any:
-            if ignores_environment:
-                session.get_component("credential_provider").remove("env")
-            return session
-
-        if self.principal.keys:
-            fixed = Credentials(*self.principal.keys)
-            return KeySource(lambda: fixed, None, fixed)
-        if options.session is not None:
-            return KeySource(self._session.get_credentials, None)
-        return KeySource(
-            restrict(self._session).get_credentials,
-            lambda: restrict(_open_session(options)).get_credentials(),
-        )
-
-    def _create(self, region: str | None = None, **config: Any) -> Any:
-        kwargs = {**self._client_kwargs, **_PLACEHOLDER_KEYS}
-        if region:
-            kwargs["region_name"] = region
-        if self._anonymous:
-            config["signature_version"] = UNSIGNED
-        merged = self._config.merge(Config(**config))
-        client = self._session.create_client("s3", config=merged, **kwargs)
-        client.meta.events.register("before-sign.s3", self._use_keys)
-        for operation in ("DeleteObjects", "PutObjectTagging"):
-            client.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
-        client.meta.events.register_last("before-send.s3", self._send)
-        return client
-
-    def _presigner(self, region: str) -> Any:
-        """Left alone, botocore presigns in the retired version 2, and for the global host.
-
-        That host does not serve the buckets of regions that were opened after 2019.
-        """
-        s3 = dict(self._client.meta.config.s3 or {})
-        is_chosen = "endpoint_url" in self._client_kwargs or s3.get("addressing_style") == "path"
-        if not is_chosen:
-            s3["addressing_style"] = "virtual"
-        with self._lock:
-            if region not in self._presigners:
-                self._presigners[region] = self._create(region, signature_version="s3v4", s3=s3)
-            return self._presigners[region]
-
-    def _create_official(self) -> Any:
-        import boto3
-
-        with self._lock:
-            if self._official is not None:
-                return self._official
-            # boto3 changes the botocore session that it wraps, so it gets one of its own.
-            session: Any = self.options.session or boto3.Session(
-                botocore_session=_open_session(self.options)
-            )
-            create = getattr(session, "client", None) or session.create_client
-            config = dict(self.options.config_kwargs)
-            if self._anonymous:
-                config["signature_version"] = UNSIGNED
-            kwargs = {**self._client_kwargs, **_PLACEHOLDER_KEYS, "region_name": self.region}
-            client = create("s3", config=Config(**config), **kwargs)
-            if self._keys:
-                client.meta.events.register("before-sign.s3", self._keys.sign_with_current)
-            self._official = client
-            return client
-
-    def _name_endpoint(self) -> str:
-        meta = self._client.meta
-        if self.is_aws:
-            return f"s3:{meta.partition}"
-        self._client_kwargs["endpoint_url"] = meta.endpoint_url  # The environment may change.
-        return _without_password(meta.endpoint_url)
-
-    def _open_transport(self) -> Transport:
-        verify = self._client_kwargs.get("verify")
-        if verify is None:
-            verify = self._setting("ca_bundle") or True
-        certificate = self.options.config_kwargs.get("client_cert")
-        return Transport(
-            verify if isinstance(verify, bool) else os.fspath(verify),
-            self.options.config_kwargs.get("proxies"),
-            (certificate, None) if isinstance(certificate, str) else certificate,
-            all_proxy=False,
-        )
+    def _attach(self, events: Any) -> None:
+        events.register("before-sign.s3", self._use_keys)
+        events.register_last("before-send.s3", self._send)
 
     def _use_keys(self, request: Any, **_: Any) -> None:
         attempt = self._thread.attempt
@@ -388,43 +230,6 @@ def _plain(reply: Any) -> Response:
 
 def _is_inflated(reply: Any) -> bool:
     return _replies.is_inflated(reply.status_code, reply.headers)
-
-
-def _without_password(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{_wire.host_of(url)}{parts.path.rstrip('/')}"
-
-
-def _open_session(options: Options) -> Any:
-    if options.session is not None:
-        session = getattr(options.session, "_session", options.session)  # boto3 wraps botocore's.
-        if not isinstance(session, botocore.session.Session) or inspect.iscoroutinefunction(
-            session.get_credentials
-        ):
-            raise ValueError("S3's session must be boto3's or botocore's, not an asynchronous one")
-        return session
-    session = botocore.session.Session(profile=options.profile)
-    session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
-    session.get_component("response_parser_factory").set_parser_defaults(
-        timestamp_parser=_parse_timestamp
-    )
-    return session
-
-
-def _parse_timestamp(text: Any) -> datetime:
-    """botocore's own parser takes most of the time of a listing."""
-    try:
-        if text.endswith("Z"):
-            return datetime.fromisoformat(text)
-    except (AttributeError, ValueError):
-        pass
-    return parse_timestamp(text)
-
-
-def _add_content_md5(request: Any, **_: Any) -> None:
-    """Stores older than S3's CRCs insist on this."""
-    if "Content-MD5" not in request.headers:
-        request.headers["Content-MD5"] = _wire.content_md5([request.body])
 
 
 def _refusal(operation: str, error: exceptions.ClientError) -> RefusalError:
