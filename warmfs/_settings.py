@@ -26,6 +26,7 @@ class Settings:
     eviction: Literal["admission", "lru"] = "admission"
     shared: bool = False
     shared_dir: str | None = None
+    publish_unclosed: bool = False
 
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", re.ASCII)
@@ -110,6 +111,7 @@ _PARSERS: dict[str, _Parser] = {
     "eviction": _eviction,
     "shared": parse_switch,
     "shared_dir": _folder,
+    "publish_unclosed": parse_switch,
 }
 
 _TENSORFLOW: dict[str, tuple[str, _Parser]] = {

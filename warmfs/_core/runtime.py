@@ -230,9 +230,9 @@ def configure(**settings: object) -> Settings:
     """Change settings for this process and the children it starts, and return all of them.
 
     The settings are `max_bytes`, `block_size`, `max_staleness`, `stat_max_age`,
-    `stat_max_entries`, `eviction`, `shared` and `shared_dir`. None puts one back to what the
-    environment or the default says. Changing any but the two `stat_` settings empties this
-    process's cache; open files keep working. After an error, nothing has changed.
+    `stat_max_entries`, `eviction`, `shared`, `shared_dir` and `publish_unclosed`.
+    None puts one back to what the environment or the default says. Changing a setting of the block
+    cache empties it; open files keep working. After an error, nothing has changed.
     """
     return runtime.configure(settings).settings
 

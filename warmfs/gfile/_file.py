@@ -2,11 +2,13 @@
 
 import errno
 import io
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
 from warmfs._core.storage import APPEND, OVERWRITE
-from warmfs._core.write.file import WriteFile
+from warmfs._core.write.file import WriteFile, reentrant_call
 from warmfs._core.write.unwinding import unclean_caller
 from warmfs.errors import os_error
 from warmfs.front._entry import ReadFile, open_reader
@@ -40,7 +42,8 @@ class GFile:
         self._writer: WriteFile | None = None
         self._draft: Draft | None = None
         self._closed = False
-        self._made_under = unclean_caller()
+        self._made_under = None if self._kind == "r" else unclean_caller()
+        self._user: int | None = None  # The thread that is writing or closing.
 
     @property
     def name(self) -> Any:
@@ -115,9 +118,7 @@ class GFile:
     def write(self, file_content: Any) -> None:
         """Add text or bytes, in either kind of mode."""
         data = file_content.encode() if isinstance(file_content, str) else memoryview(file_content)
-        (self._writer or self._open_writer()).write(data)
-        if self._draft:
-            self._draft.append(data)
+        self._uninterrupted(self._write, data)
 
     def flush(self) -> None:
         """Does nothing: only `close` publishes."""
@@ -125,13 +126,7 @@ class GFile:
     @translated
     def close(self) -> None:
         """Publish what was written. In "w" and "a", a file that was never written is created."""
-        try:
-            if not (self._closed or self._writer) and self._kind[0] != "r":
-                self._open_writer()
-            if self._writer:
-                self._writer.close()
-        finally:
-            self._release()
+        self._uninterrupted(self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -139,10 +134,8 @@ class GFile:
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if kind is None:
             self.close()
-            return
-        if self._writer:
-            self._writer.discard()
-        self._release()
+        else:
+            self._uninterrupted(self._discard)
 
     def __iter__(self) -> Self:
         return self
@@ -156,6 +149,35 @@ class GFile:
 
     def __repr__(self) -> str:
         return f"GFile({self._name!r}, {self._mode!r})"
+
+    def _uninterrupted(self, step: Callable[..., None], *arguments: object) -> None:
+        """Run `step`, unless a signal handler or a finaliser calls from the middle of another."""
+        if self._user == threading.get_ident():
+            raise reentrant_call(text(self._name))
+        try:
+            self._user = threading.get_ident()
+            step(*arguments)
+        finally:
+            self._user = None
+
+    def _write(self, data: bytes | memoryview) -> None:
+        (self._writer or self._open_writer()).write(data)
+        if self._draft:
+            self._draft.append(data)
+
+    def _close(self) -> None:
+        try:
+            if not (self._closed or self._writer) and self._kind[0] != "r":
+                self._open_writer()
+            if self._writer:
+                self._writer.close()
+        finally:
+            self._release()
+
+    def _discard(self) -> None:
+        if self._writer:
+            self._writer.discard()
+        self._release()
 
     def _open_reader(self) -> "ReadFile | io.BufferedReader[Draft]":
         if not self._readable:
@@ -215,7 +237,7 @@ class GFile:
     def _release(self) -> None:
         if self._reader:
             self._reader.close()
-        self._reader = self._writer = self._draft = None
+        self._reader = self._writer = self._draft = self._made_under = None
         self._closed = True
 
     def _wrong_direction(self, action: str) -> errors.OpError:

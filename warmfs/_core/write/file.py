@@ -1,6 +1,5 @@
 """The file object for writing. Only a clean close publishes."""
 
-import _thread
 import io
 import logging
 import os
@@ -9,11 +8,19 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
-from warmfs._core.write.unwinding import Caller, unclean_caller
+from warmfs._core.write.finalising import Wrappers, after_collection, run_on_own_thread
+from warmfs._core.write.text import needs_position
+from warmfs._core.write.unwinding import (
+    Caller,
+    dropped_by_exception,
+    exiting_by_exception,
+    unclean_caller,
+)
 from warmfs._util.exit import after_exit_handlers
 from warmfs._util.reentry import entry_point
 from warmfs.errors import WriteDeniedError
@@ -27,7 +34,6 @@ T = TypeVar("T")
 _log = logging.getLogger("warmfs.write")
 
 _BUFFER = 256 * 1024
-_FINALISER_TIMEOUT_SECONDS = 5.0
 
 _MODES = {"overwrite": "wb", "create": "xb", "append": "ab"}
 
@@ -44,6 +50,13 @@ def denial_as_error(path: str) -> Iterator[None]:
         raise WriteDeniedError(f"writing {path!r} was denied: {error}") from error
 
 
+def reentrant_call(path: str) -> RuntimeError:
+    return RuntimeError(
+        f"reentrant call inside the file {path!r}: a signal handler or a finaliser cannot use the "
+        "handle that it interrupted, but it can open another"
+    )
+
+
 @entry_point
 def _call_backend(operation: Callable[..., T], *arguments: object) -> T:
     """Writers share connections and upload threads, so a re-entered write must be recognised."""
@@ -55,6 +68,8 @@ class _Upload(io.RawIOBase):
 
     def __init__(self, store: Store, request: WriteRequest) -> None:
         self.writer: Writer | None = None
+        self.unwanted: Writer | None = None
+        """The writer while it is being aborted. After an interrupt, the next `abort` finds it."""
         self._store = store
         self._path = request.path
         self._pending = bytearray()
@@ -108,12 +123,14 @@ class _Upload(io.RawIOBase):
         self.writer = None
 
     def abort(self) -> None:
-        writer, self.writer, self._pending = self.writer, None, bytearray()
-        if writer and not self.inherited:
+        self.unwanted, self.writer = self.writer or self.unwanted, None
+        self._pending = bytearray()
+        if self.unwanted and not self.inherited:
             try:
-                _call_backend(writer.abort)
+                _call_backend(self.unwanted.abort)
             except Exception as error:  # It must not hide the error that led here.
                 _log.warning("could not clean up the unfinished %r: %s", self._path, error)
+        self.unwanted = None
 
     def _send(self, data: memoryview) -> None:
         assert self.writer
@@ -130,6 +147,7 @@ class WriteFile(io.BufferedIOBase):
 
     An exception that leaves a `with` block, a failed write, garbage collection and a forked child
     all leave the old content in place. With `autocommit=False`, `commit` publishes instead.
+    With the setting `publish_unclosed`, garbage collection and a clean exit count as a close.
     """
 
     def __init__(
@@ -154,10 +172,14 @@ class WriteFile(io.BufferedIOBase):
         self._failure: BaseException | None = None
         self._collected = False
         self._discarded = False
+        self._written = False
         self._lock = threading.RLock()  # Threads may share a handle, but not a `Writer`.
+        self._user: int | None = None  # The thread that holds the lock and is using the upload.
+        self._opener: int | None = threading.get_ident()
         self._opened_under = opened_under()
-        self._upload = _Upload(store, request)
-        self._out: Any = self._upload
+        self._publish_unclosed = autocommit and runtime.caches.settings.publish_unclosed
+        self._out: Any
+        self._out = self._upload = _Upload(store, request)
         _unfinished.add(self)
         if compressor:
             with self._aborting():
@@ -165,6 +187,9 @@ class WriteFile(io.BufferedIOBase):
 
     def writable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return needs_position(sys._getframe().f_back)
 
     def tell(self) -> int:
         if callable(self._offset):
@@ -178,16 +203,7 @@ class WriteFile(io.BufferedIOBase):
             raise ValueError("I/O operation on closed file")
         self._check_usable()
         size = memoryview(data).nbytes
-        with self._lock:
-            if self._upload.writer is None:  # Another thread has just ended the write.
-                self._check_usable()
-                raise ValueError("I/O operation on closed file")
-            try:
-                self._out.write(data)
-            except BaseException as error:
-                self._fail(error)
-                raise
-            self._count += size
+        self._exclusively(self._write, data, size)
         return size
 
     def flush(self, force: bool = False) -> None:
@@ -196,39 +212,34 @@ class WriteFile(io.BufferedIOBase):
     def close(self) -> None:
         if self.closed:
             return
-        caller = unclean_caller()
-        # A file that a handler both opens and closes, such as a last checkpoint, is complete.
-        reason = caller.reason if caller and caller != self._opened_under else None
         if self._upload.inherited:
             self.discard()
-        elif self._collected or reason == "finaliser":
+            return
+        if self._collected:
             # Whoever still holds this file may yet close it cleanly. Otherwise `__del__` follows.
             self._collected = False
-        elif reason:
+            return
+        self._refuse_reentry()
+        caller = unclean_caller()
+        # A file that a handler both opens and closes, such as a last checkpoint, is complete.
+        if caller is None or caller == self._opened_under:
+            self._exclusively(self._finish)
+        elif caller.reason == "exception":
             self.discard()
             # The `with` statement may go on to swallow the exception.
             _log.warning("%r was closed by an exception, so nothing was written", self.path)
-        else:
-            self._finish()
 
     def commit(self) -> None:
         """Publish, closing the file first. A second call does nothing."""
         self._check_usable()
-        if self._discarded:
-            raise ValueError(f"{self.path!r} was discarded, and cannot be committed")
-        self._finish()
-        with self._lock, self._aborting():
-            if self._upload.writer:
-                self._upload.commit()
-        self._retire()
+        self._exclusively(self._commit)
 
     def discard(self) -> None:
         """Close the file and publish nothing. Does nothing after a commit."""
-        self._discarded |= self._upload.writer is not None or not self.closed
-        with nullcontext() if self._upload.inherited else self._lock:
-            self._upload.abort()
-        super().close()
-        self._retire()
+        if self._upload.inherited:  # The lock may belong to a thread of the parent.
+            self._discard()
+        else:
+            self._exclusively(self._discard)
 
     def _check_complete(self) -> None:
         """Raise unless the file was closed with all its data in order."""
@@ -242,8 +253,18 @@ class WriteFile(io.BufferedIOBase):
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_upload"):
+        if not hasattr(self, "_upload"):
+            return
+        if not self._wants_publishing or dropped_by_exception(self._opened_under):
             self._drop()
+        elif self in _unfinished:
+            self._publish_for_owner()
+        else:
+            # Only the cycle collector clears weak references before it calls a finaliser. It keeps
+            # no order, so a wrapper that holds the file's last bytes may be still to come.
+            _unfinished.add(self)
+            self._opener = None
+            after_collection(self._publish_for_owner)
 
     def __repr__(self) -> str:
         return f"<warmfs file {self.path!r} for writing>"
@@ -255,12 +276,38 @@ class WriteFile(io.BufferedIOBase):
         """`TextIOWrapper` and `BufferedWriter` call this when collected, just before `close`."""
         self._collected = True
 
+    def _refuse_reentry(self) -> None:
+        if self._user == threading.get_ident():
+            raise reentrant_call(self.path)
+
+    def _exclusively(self, step: Callable[..., None], *arguments: object) -> None:
+        """Run `step` after other threads' steps, and never in the middle of this thread's own."""
+        self._refuse_reentry()
+        with self._lock:
+            try:
+                self._user = threading.get_ident()
+                step(*arguments)
+            finally:
+                self._user = None
+
+    def _write(self, data: "ReadableBuffer", size: int) -> None:
+        if self.closed or self._upload.writer is None:  # Another call has just ended the write.
+            self._check_usable()
+            raise ValueError("I/O operation on closed file")
+        try:
+            self._out.write(data)
+        except BaseException as error:
+            self._fail(error)
+            raise
+        self._count += size
+        self._written = True
+
     def _finish(self) -> None:
         if self.closed:
             return
         try:
             self._check_usable()
-            with self._lock, self._aborting():
+            if not self._discarded:  # An interrupt may have cut `discard` short.
                 self._out.close()
                 self._upload.drain()
                 if self.autocommit:
@@ -272,13 +319,29 @@ class WriteFile(io.BufferedIOBase):
             super().close()
             self._retire()
 
+    def _commit(self) -> None:
+        if self._discarded:
+            raise ValueError(f"{self.path!r} was discarded, and cannot be committed")
+        self._finish()
+        with self._aborting():
+            if self._upload.writer:
+                self._upload.commit()
+        self._retire()
+
+    def _discard(self) -> None:
+        self._discarded |= self._upload.writer is not None or not self.closed
+        self._upload.abort()
+        super().close()
+        self._retire()
+
     def _retire(self) -> None:
         """Once the write has ended either way, leave no Python code for the garbage collector.
 
         A `KeyboardInterrupt` that lands in a finaliser is lost, and at exit a finaliser may find
         this module's globals gone.
         """
-        if self._upload.writer is None:
+        if self._upload.writer is None and self._upload.unwanted is None:
+            self._opened_under = None  # It keeps the variables of its callers alive.
             out, self._out = self._out, self._upload
             with suppress(Exception):  # Left open, a compressor complains when it is collected.
                 out.close()
@@ -286,30 +349,40 @@ class WriteFile(io.BufferedIOBase):
             _unfinished.discard(self)
             self.__class__ = _FinishedWriteFile
 
+    @property
+    def _wants_publishing(self) -> bool:
+        upload = self._upload
+        return self._publish_unclosed and not (
+            upload.writer is None or upload.inherited or self._discarded
+        )
+
+    def _publish_for_owner(self, wrappers: Wrappers | None = None) -> None:
+        """Close a file that its owner left open. Nobody could catch an error, so it warns."""
+        try:
+            if wrappers:
+                wrappers.close(self)
+            # `open(...).write(compute())` drops an unused file, unseen, if `compute` raises.
+            if self._written:
+                self._exclusively(self._finish)
+        except Exception as error:
+            self.discard()
+            problem = f"{self.path!r} was never closed, and could not be written: {error!r}"
+            warnings.warn(problem, stacklevel=1)
+        self._drop()
+
     def _drop(self) -> None:
         """Abort a write that its owner has abandoned, and warn."""
-        if self._upload.writer is None or self._upload.inherited:
+        if self._upload.writer is None or self._upload.inherited or self._discarded:
             self.discard()
             return
         self._discarded = True
         super().close()
-        # A finaliser can interrupt code that holds a lock which aborting needs. On a thread of
-        # its own, the abort then merely waits.
-        done = _thread.allocate_lock()
-        done.acquire()
 
         def abort(upload: _Upload = self._upload, lock: Any = self._lock) -> None:
             with lock:
                 upload.abort()
-            done.release()
 
-        try:
-            if sys.is_finalizing():
-                raise RuntimeError
-            _thread.start_new_thread(abort, ())
-            done.acquire(timeout=_FINALISER_TIMEOUT_SECONDS)
-        except RuntimeError:
-            abort()
+        run_on_own_thread(abort)
         self._retire()
         # Not a ResourceWarning, which Python hides by default: data has been thrown away.
         ending = "closed" if self.autocommit else "committed"
@@ -354,10 +427,22 @@ def commit_together(files: Iterable[WriteFile]) -> None:
         file.commit()
 
 
-def _drop_unfinished() -> None:
-    for file in list(_unfinished):
-        file._drop()
+def _end_unfinished() -> None:
+    files, wrappers = list(_unfinished), None
+    # A daemon thread that is still running may be in the middle of its file.
+    running = sys._current_frames().keys() - {threading.get_ident()}
+    with ExitStack() as stack:  # A warning that is turned into an error must not stop the rest.
+        for file in files:
+            if (
+                file._wants_publishing
+                and file._opener not in running
+                and not exiting_by_exception()
+            ):
+                wrappers = wrappers or Wrappers()
+                stack.callback(file._publish_for_owner, wrappers)
+            else:
+                stack.callback(file._drop)
 
 
-# Exit handlers may yet close files. What they leave is aborted while the upload threads still run.
-after_exit_handlers(_drop_unfinished)
+# Exit handlers may yet close files. What they leave is ended while the upload threads still run.
+after_exit_handlers(_end_unfinished)

@@ -13,21 +13,43 @@ _WITH_EXCEPT_START = dis.opmap["WITH_EXCEPT_START"]
 
 
 class Caller(NamedTuple):
+    """One call of a finaliser, or of an `__exit__` that was given an exception."""
+
     reason: Literal["finaliser", "exception"]
-    frame: int
+    frame: FrameType
+    """That call's own frame. Its `id` would not do, since the next call is likely to reuse it."""
 
 
 def unclean_caller() -> Caller | None:
-    """The nearest finaliser, or `with` statement that is passing an exception to `__exit__`."""
+    """The nearest finaliser, or `__exit__` to which a `with` statement is passing an exception."""
     handling = sys.exception() is not None
-    frame = sys._getframe(1).f_back
-    while frame:
+    callee = sys._getframe(1)
+    while frame := callee.f_back:
         if _is_finaliser(frame):
-            return Caller("finaliser", id(frame))
+            return Caller("finaliser", frame)
         if handling and _is_unwinding(frame):
-            return Caller("exception", id(frame))
-        frame = frame.f_back
+            return Caller("exception", callee)
+        callee = frame
     return None
+
+
+def dropped_by_exception(opened_under: Caller | None) -> bool:
+    """From a file's finaliser: whether an exception is why nobody holds the file any more.
+
+    A traceback keeps the variables of the functions that failed, so their files are dropped when
+    the exception's handler ends.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (opened_under and frame is opened_under.frame):
+        if _is_unwinding(frame) or _is_ending_handler(frame):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def exiting_by_exception() -> bool:
+    """Whether an uncaught exception is ending the program. At a prompt, none does."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 def unwinding_through(package: str) -> bool:
@@ -42,6 +64,20 @@ def unwinding_through(package: str) -> bool:
 
 def _is_unwinding(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] == _WITH_EXCEPT_START
+
+
+def _is_ending_handler(frame: FrameType) -> bool:
+    """A handler ends with POP_EXCEPT. With `as error`, `error = None; del error` follows."""
+    operations, index = frame.f_code.co_code[::2], frame.f_lasti // 2
+    before = _names(operations[max(index - 4, 0) : index])
+    current, *after = _names(operations[index : index + 4]) or [""]
+    return current == "POP_EXCEPT" or (
+        before[-2:] == ["POP_EXCEPT", "LOAD_CONST"] and "".join(after).startswith("DELETE_")
+    )
+
+
+def _names(operations: bytes) -> list[str]:
+    return [dis.opname[each] for each in operations if each != dis.EXTENDED_ARG]
 
 
 def _is_finaliser(frame: FrameType) -> bool:

@@ -10,6 +10,7 @@ from fsspec.core import get_compression
 
 from warmfs._core.storage import writable_path
 from warmfs._core.tree.namespace import bulk
+from warmfs._core.write.text import TextWriter
 from warmfs.errors import UnsupportedError, changed
 from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import pop_read_condition, write_options
@@ -49,8 +50,8 @@ class Writing(BaseFileSystem):
             file = self._open(
                 path, kind + "b", compressor=compr[codec] if codec else None, **kwargs
             )
-        # Text that waited in the wrapper would be missing from a `commit`.
-        return file if "b" in mode else io.TextIOWrapper(file, write_through=kind != "r", **text)
+        wrapper = io.TextIOWrapper if kind == "r" else TextWriter
+        return file if "b" in mode else wrapper(file, **text)
 
     def _open(
         self,
