@@ -1,5 +1,6 @@
 """What S3's documentation and clients say beyond the ordinary, and how other stores differ."""
 
+import asyncio
 import errno
 import itertools
 import zlib
@@ -10,16 +11,17 @@ import pytest
 from botocore.credentials import DeferredRefreshableCredentials
 
 import warmfs
-from tests.backends.test_s3 import Collector, read
+from tests.backends.test_s3 import read
 from tests.backends.test_s3_writes import LARGE, commits, connect, put, sizes
 from tests.s3_server import S3Server
+from tests.support import content
 from warmfs.errors import ChecksumError, TransientError
 from warmfs.filesystems import _parts
 from warmfs.filesystems._parts import BUFFER_SIZE
 from warmfs.filesystems.s3 import _changes, _upload
 from warmfs.filesystems.s3._backend import S3Backend
 from warmfs.filesystems.s3._objects import encode_crc
-from warmfs.plugins import ListRequest, ReadRequest, WriteRequest
+from warmfs.plugins import ListRequest, WriteRequest
 
 
 @pytest.fixture
@@ -66,34 +68,62 @@ def test_a_damaged_small_object_is_fetched_again(server, listed):
 
 
 def test_a_small_object_is_held_to_the_crc_in_its_reply(server):
-    backend = connect(server, local_expiry_check=True)
+    fs = warmfs.filesystem("s3", **server.options, local_expiry_check=True)
     server.fail("GET", edit=lambda response: (damage(response), with_crc(response)))
     server.fail("GET", edit=with_crc)
-    assert read(backend, "bkt/f", version='"other"').data == b"data"
+    assert fs.cat_file("bkt/f") == b"data"
     assert methods(server) == ["GET", "GET"]
 
 
-def test_lasting_damage_delivers_nothing(server, backend):
-    server.fail("GET", edit=damage, times=2)
+def test_lasting_damage_delivers_nothing(server):
+    fs = warmfs.filesystem("s3", **server.options)
+    server.fail("GET", edit=damage, times=8)
     with pytest.raises(ChecksumError):
-        backend.read(ReadRequest("bkt/f", 0, 99), sink := Collector())
-    assert (sink.data, methods(server)) == (b"", ["GET", "GET", "HEAD"])
+        fs.cat_file("bkt/f", 0, 1)
+    assert (warmfs.stats().cached_bytes, methods(server)) == (0, ["GET", "GET", "HEAD"] * 4)
     server.fail("GET", edit=damage)
     server.fail("GET", edit=lambda response: damage(response, b"tada"))
-    with pytest.raises(TransientError):
-        read(backend, "bkt/f")
+    assert (fs.cat_file("bkt/f"), methods(server)) == (b"data", ["GET"] * 3)
 
 
 @pytest.mark.parametrize("has_crc", [False, True])
-def test_an_etag_that_is_no_md5_is_not_damage(server, backend, has_crc):
+def test_an_etag_that_is_no_md5_is_not_damage(server, has_crc):
     def edit(response):
         response.headers["etag"] = f'"{"0" * 32}"'
         if response.status_code == 206 or not has_crc:
             response.headers.remove("x-amz-checksum-crc32")
 
+    fs = warmfs.filesystem("s3", **server.options, local_expiry_check=True)
     server.fail(edit=edit, times=99)
-    assert (read(backend, "bkt/f").data, methods(server)) == (b"data", ["GET", "GET", "HEAD"])
-    assert (read(backend, "bkt/f").data, methods(server)) == (b"data", ["GET"])
+    assert (fs.cat_file("bkt/f"), methods(server)) == (b"data", ["GET", "GET", "HEAD"])
+    warmfs.clear_cache()
+    assert (fs.cat_file("bkt/f"), methods(server)) == (b"data", ["GET", "HEAD"][: 1 + has_crc])
+
+
+@pytest.mark.parametrize("how", ["cat_file", "handle", "get", "coroutine"])
+@pytest.mark.parametrize("block_size", [0, 64 << 10, 256 << 10, 1 << 20, 8 << 20])
+@pytest.mark.parametrize("size", [100 << 10, 600 << 10])
+def test_every_whole_read_is_verified_at_any_block_size(server, tmp_path, size, block_size, how):
+    def flip(response):
+        damage(response, bytes([response.get_data()[0] ^ 1]) + response.get_data()[1:])
+
+    def read_whole():
+        if how == "handle":
+            with fs.open("bkt/k") as file:
+                return b"".join(iter(lambda: file.read(50_000), b""))
+        if how == "get":
+            return fs.get_file("bkt/k", tmp_path / "k") or (tmp_path / "k").read_bytes()
+        return fs.cat_file("bkt/k") if how == "cat_file" else asyncio.run(fs._cat_file("bkt/k"))
+
+    warmfs.configure(block_size=block_size)
+    server.put("bkt/k", data := content(size), ChecksumAlgorithm="CRC32")
+    fs = warmfs.filesystem("s3", **server.options)
+    server.fail("GET", edit=flip)
+    try:
+        assert read_whole() == data
+    except ChecksumError:
+        assert how == "handle"  # It has returned bytes, so it cannot start again.
+    assert (read_whole(), warmfs.stats().checksum_failures) == (data, 1)
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from tests.cache.sources import Memory
+from tests.cache.sources import Memory, read
 from tests.support import KIB
+from warmfs.cache._arena import weight
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._fetch import Stream
-from warmfs.cache._readahead import ReadAhead
+from warmfs.cache._policies.readahead import ReadAhead
 from warmfs.cache._shared import SharedTier
+from warmfs.cache._stream import Stream
 from warmfs.cache._table import BlockTable
 
 BLOCK, CAPACITY = 4 * KIB, 200
@@ -19,10 +20,10 @@ BLOCK, CAPACITY = 4 * KIB, 200
 def make_cache(request, tmp_path):
     def make(admission=True):
         if request.param == "private":
-            return BlockCache(BlockTable(BLOCK * CAPACITY, admission), BLOCK)
-        # A file of one page and a trailer takes two pages, and the ledger takes two.
+            return BlockCache(BlockTable(weight(BLOCK) * CAPACITY, admission), BLOCK)
+        # A file of one page and a trailer takes two pages, and the usage file takes two.
         tier = SharedTier(str(tmp_path / "shared"), 2 * BLOCK * (CAPACITY + 1), BLOCK, admission)
-        return BlockCache(BlockTable(BLOCK, False), BLOCK, shared=tier)
+        return BlockCache(BlockTable(weight(BLOCK), False), BLOCK, shared=tier)
 
     return make
 
@@ -37,8 +38,8 @@ def epoch(cache, files, rng=None):
     for file in rng.sample(files, len(files)) if rng else files:
         stream = Stream(ReadAhead(BLOCK))
         for start in range(0, file.size, BLOCK // 2):
-            assert len(cache.read(file, start, BLOCK // 2, stream)) == BLOCK // 2
-        stream.closed = True
+            assert len(read(cache, file, start, BLOCK // 2, stream)) == BLOCK // 2
+        stream.close()
     return 1 - (sum(file.fetched for file in files) - before) / sum(file.size for file in files)
 
 

@@ -1,19 +1,20 @@
 """The block cache against plain bytes, with its byte count audited after every step."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from tests.cache.sources import Memory
+from tests.cache.sources import Memory, read
 from tests.support import content
-from warmfs._util.checksums import CRCS, crc32c
+from warmfs.cache._arena import weight
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._fetch import Stream
-from warmfs.cache._readahead import ReadAhead
-from warmfs.cache._source import Urgency
+from warmfs.cache._policies.readahead import ReadAhead
+from warmfs.cache._source import Priority, Range
+from warmfs.cache._stream import Stream
 from warmfs.cache._table import BlockTable
-from warmfs.cache._verify import Verifier
 
 files = st.integers(0, 2)
 offsets = st.integers(0, 12_000)
@@ -28,9 +29,9 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, block, blocks, admission, staleness):
         self.now, self.writes, self.backlog = 0.0, 0, []
-        self.table = BlockTable(block * blocks, admission, min_weight=16)
+        self.table = BlockTable(weight(block) * blocks, admission)
         self.cache = BlockCache(self.table, block, staleness, lambda: self.now)
-        self.cache._sweeping = True  # No thread: `tick` prunes instead.
+        self.cache._sweeper.start = lambda: None  # No thread: `tick` prunes instead.
         self.sources, self.streams = {}, {}
         for file, size in enumerate((10, 3000, 10_000)):
             self.overwrite(file, size)
@@ -45,15 +46,15 @@ class Machine(RuleBasedStateMachine):
     @rule(file=files)
     def reopen(self, file):
         if file in self.streams:
-            self.streams[file].closed = True
+            self.streams[file].close()
         self.streams[file] = Stream(ReadAhead(self.cache.block_size))
 
-    def checked_read(self, source, start, size, stream=None, verifier=None):
-        if size > self.table.max_bytes or self.table.loading.weight:
+    def checked_read(self, source, start, size, stream=None, observer=None):
+        if size > self.table.max_bytes or self.table.loading.weight or self.table.unread.weight:
             # Such a read may pass the cache by, and wait for jobs that nothing hurries.
             source.backlog = None
         try:
-            data = self.cache.read(source, start, size, stream, verifier)
+            data = read(self.cache, source, start, size, stream, observer)
         finally:
             source.backlog = self.backlog
         assert data == source.data[start : start + size]
@@ -66,15 +67,27 @@ class Machine(RuleBasedStateMachine):
     def read_on(self, file, size, count):
         for _ in range(count):
             stream = self.streams[file]
-            self.checked_read(self.sources[file], stream.ahead.end, size, stream)
+            self.checked_read(self.sources[file], stream.read_ahead.end, size, stream)
 
     @rule(file=files, step=st.integers(100, 5000))
-    def verify(self, file, step):
-        source, results = self.sources[file], []
-        verifier = Verifier(CRCS["crc32c"], source.size, results.append)
+    def observe(self, file, step):
+        source, seen = self.sources[file], []
+        observer = SimpleNamespace(feed=lambda start, data, *_: seen.append((start, bytes(data))))
         for start in range(0, source.size, step):
-            self.checked_read(source, start, step, None, verifier)
-        assert results == ([crc32c(source.data)] if source.size else [])
+            self.checked_read(source, start, step, None, observer)
+        assert b"".join(data for _, data in seen) == source.data
+        assert all(source.data.startswith(data, start) for start, data in seen)
+
+    @rule(file=files, bounds=st.lists(offsets, min_size=2, max_size=8))
+    def read_uncached(self, file, bounds):
+        source, edges = self.sources[file], sorted(min(b, self.sources[file].size) for b in bounds)
+        pairs = zip(edges[::2], edges[1::2], strict=False)
+        ranges = [Range(source, a, b, memoryview(bytearray(b - a))) for a, b in pairs]
+        before, source.backlog = {(block.key, block.index) for block in self.table}, None
+        self.cache.read_ranges(ranges, cache=False)
+        source.backlog = self.backlog
+        assert [part.out for part in ranges] == [source.data[r.start : r.stop] for r in ranges]
+        assert {(block.key, block.index) for block in self.table} <= before
 
     @rule(file=files, start=offsets, size=st.integers(1, 100))
     def peek(self, file, start, size):
@@ -82,9 +95,11 @@ class Machine(RuleBasedStateMachine):
         assert self.cache.peek(source, start, size) in (None, source.data[start : start + size])
 
     @rule(file=files, start=offsets, size=offsets)
-    def guess(self, file, start, size):
+    def prefetch(self, file, start, size):
         stream = self.streams[file]
-        self.cache.request(self.sources[file], start, start + size, stream, Urgency.AHEAD)
+        self.cache.prefetch(
+            self.sources[file], [(start, start + size)], Priority.READ_AHEAD, stream
+        )
 
     @rule(index=st.integers(0, 100))
     def run_a_queued_fetch(self, index):

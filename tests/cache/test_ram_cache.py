@@ -179,7 +179,7 @@ def read_together(cache, gate, readers):
         if index == readers:
             eventually(lambda: cache.state("a", 0) is FetchState.FETCHING)
             block = next(iter(cache._table))
-            eventually(lambda: len(block.waiters or ()) == readers)
+            eventually(lambda: len(block.request._ended._waiters) == readers)
             return gate.open.set()
         try:
             return cache.read("a", 0, 4)

@@ -2,12 +2,14 @@ import random
 
 import pytest
 
-from tests.cache.sources import Memory
+from tests.cache.sources import Memory, read
 from tests.support import KIB, MIB, content
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._fetch import Stream
-from warmfs.cache._readahead import MAX_WINDOW, ReadAhead
+from warmfs.cache._policies.readahead import ReadAhead, largest_window
+from warmfs.cache._stream import Stream
 from warmfs.cache._table import BlockTable
+
+MAX_WINDOW = largest_window(32)
 
 
 def windows(reads, stalls=True):
@@ -15,7 +17,7 @@ def windows(reads, stalls=True):
     for start, size in reads:
         ahead.observe(start, start + size)
         if stalls:
-            ahead.stall()
+            ahead.grow(MAX_WINDOW)
         seen.append(ahead.window)
     return seen
 
@@ -67,9 +69,9 @@ def test_it_goes_on_growing_just_after_a_wait(pause, grows):
     now, reader = 0.0, Stream(ReadAhead(4 * KIB))
     cache = BlockCache(BlockTable(64 * MIB, True), 4 * KIB, clock=lambda: now)
     source = Memory("a", content(4 * MIB))
-    cache.read(source, 0, 4 * KIB, reader)
-    window, reader.resumed = reader.ahead.window, now
+    read(cache, source, 0, 4 * KIB, reader)
+    window, reader.resumed = reader.window, now
     now += pause
-    cache.read(source, 4 * KIB, 4 * KIB, reader)
-    assert source.fetched == reader.ahead.window + 8 * KIB
-    assert reader.ahead.window == (2 * window if grows else window) > 0
+    read(cache, source, 4 * KIB, 4 * KIB, reader)
+    assert source.fetched == reader.window + 8 * KIB
+    assert reader.window == (2 * window if grows else window) > 0

@@ -1,18 +1,17 @@
-"""The small parts under the caches: checksums, buffers, the pool and the pacer."""
+"""The small parts under the caches: checksums, memory limits and the pool."""
 
-import gc
 import itertools
 import threading
 import zlib
+from concurrent.futures import CancelledError
 
 import pytest
 
 from tests.support import MIB, content, eventually
-from warmfs._core.requests.limiter import MAX_LEVEL, Pacer
 from warmfs._util.checksums import CRCS, crc32c
-from warmfs._util.memory import build_bytes, usable_memory
+from warmfs._util.memory import usable_memory
 from warmfs._util.pool import Pool
-from warmfs.cache._arena import Arena
+from warmfs._util.reentry import entry_point, is_reentered
 
 
 def test_crc32c_of_every_kind_of_buffer():
@@ -30,29 +29,12 @@ def test_crcs_combine(cut):
         assert crc.combine(*parts, len(data) - cut) == whole
 
 
-def test_built_bytes_end_where_the_filling_did():
-    def fill(view):
-        view[:3] = b"abc"
-        return 3
-
-    assert build_bytes(8 * MIB, fill) == b"abc"
-
-
 def test_the_tightest_cgroup_limit_counts(tmp_path):
     (tmp_path / "cgroup").write_text("0::/job/task\n")
     (tmp_path / "job/task").mkdir(parents=True)
     (tmp_path / "job/task/memory.max").write_text("max\n")
     (tmp_path / "job/memory.max").write_text(f"{64 * MIB}\n")
     assert usable_memory(tmp_path, tmp_path) == 64 * MIB
-
-
-def test_a_slot_is_reused_only_once_nobody_holds_it():
-    arena = Arena(64 * 1024)
-    first = arena.take()
-    offset, second = first.offset, arena.take()
-    assert second.offset != offset
-    del first
-    assert arena.take().offset == offset
 
 
 def test_urgent_jobs_go_first():
@@ -83,58 +65,31 @@ def test_map_is_ordered_lazy_and_nestable():
     assert next(taken) == 6
 
 
-def test_throttling_halves_concurrency_once_per_burst_and_success_restores_it():
-    pacer = Pacer()
-    for _ in range(30):
-        pacer.throttled(now=100.0)
-    assert pacer.level == MAX_LEVEL / 2
-    for second in range(101, 120):
-        pacer.throttled(now=second)
-    assert pacer.level == 1
-    for _ in range(200):
-        pacer.succeeded(0.03, 0.07, 4 * MIB)
-    assert pacer.level == MAX_LEVEL
+def test_map_all_keeps_the_order_and_raises_the_first_error():
+    pool, calls = Pool("test", 4), []
+    assert pool.map_all(abs, range(0, -100, -1), 4) == list(range(100))
+    with pytest.raises(ZeroDivisionError):
+        pool.map_all(lambda n: calls.append(n) or 1 / (n - 3), range(100), 1)
+    assert calls == [0, 1, 2, 3]
 
 
-def test_a_slow_link_backs_off_to_a_few_connections():
-    pacer = Pacer()
-    for second in range(10):
-        pacer.slow(now=second)
-    assert pacer.level == 4
+def test_a_task_is_cancelled_only_before_it_starts():
+    pool, gate = Pool("test", 1), threading.Event()
+    running = pool.submit(lambda: gate.wait() and "done")
+    eventually(lambda: not pool.backlog)
+    waiting = pool.submit(lambda: 1 / 0)
+    assert waiting.cancel()
+    eventually(lambda: not running._job)
+    assert not running.cancel()
+    gate.set()
+    assert running.result() == "done"
+    with pytest.raises(CancelledError):
+        waiting.result()
 
 
-def test_silence_and_trickles_are_stalls_but_a_slow_store_is_not():
-    pacer = Pacer()
-    pacer.succeeded(0.03, 0.07, 4 * MIB)
-    assert not pacer.is_stalled(elapsed=0.9, silent=0.9, received=0)
-    assert pacer.is_stalled(elapsed=1.1, silent=1.1, received=0)
-    assert pacer.is_stalled(elapsed=1.5, silent=0.1, received=1000)
-    for _ in range(30):
-        pacer.succeeded(2.0, 4.0, 4 * MIB)
-    assert not pacer.is_stalled(elapsed=3, silent=3, received=0)
-
-
-def test_hedges_are_a_bounded_share_of_requests():
-    pacer, hedges = Pacer(), 0
-    for _ in range(800):
-        pacer.started()
-        hedges += pacer.take_hedge()
-    assert hedges == 4 + 800 // 8
-
-
-def test_a_failed_fill_is_collected_quietly(monkeypatch):
-    complaints = []
-    monkeypatch.setattr("sys.unraisablehook", complaints.append)
-
-    def fill(view):
-        cycle = [view[1:]]
-        try:
-            raise OSError("failed")
-        except OSError as error:
-            cycle.append(error)
-            raise
-
-    with pytest.raises(OSError, match="failed"):
-        build_bytes(100, fill)
-    gc.collect()
-    assert [each for each in complaints if each.exc_type is BufferError] == []
+def test_a_job_from_a_reentered_call_does_not_wait_for_a_full_pool():
+    pool, gate = Pool("test", 1), threading.Event()
+    pool.start(gate.wait)
+    assert entry_point(lambda: pool.submit(entry_point(is_reentered)).result())() is True
+    gate.set()
+    assert pool.submit(entry_point(is_reentered)).result() is False

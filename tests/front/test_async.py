@@ -1,6 +1,7 @@
 """The coroutines, and the parts of fsspec that take `async_impl` at its word."""
 
 import asyncio
+import gzip
 import threading
 
 import fsspec
@@ -20,8 +21,8 @@ DATA = content(100 * KIB)
 @pytest.fixture
 def hops(monkeypatch):
     """The calls that went to a thread."""
-    calls, submit = [], _async._pool.submit
-    monkeypatch.setattr(_async._pool, "submit", lambda job: calls.append(job) or submit(job))
+    calls, start = [], _async._pool.start
+    monkeypatch.setattr(_async._pool, "start", lambda job: calls.append(job) or start(job))
     return calls
 
 
@@ -53,7 +54,45 @@ def test_a_warm_slice_is_right_and_needs_no_thread(server, gcs_options, hops, bo
     expected = DATA[slice(*bounds)]
     assert asyncio.run(fs._cat_file("gs://bucket/a", *bounds)) == expected
     assert server.requests == []
-    assert not hops or not expected
+    assert len(hops) == (0 if expected else 1)
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("seek", [False, True])
+def test_a_cancelled_read_leaves_the_position_alone(server, fs, compression, seek):
+    data = content(3 * MIB)
+    server.put("bucket", "a", gzip.compress(data, 1) if compression else data)
+
+    async def main():
+        file = await fs.open_async("bucket/a", compression=compression)
+        file.seek(MIB)
+        fault = server.inject(Fault(kind="download", hang=(release := threading.Event())))
+        reading = asyncio.ensure_future(file.read(MIB))
+        await asyncio.to_thread(eventually, lambda: fault.fired)
+        reading.cancel()
+        if seek:
+            file.seek(-5, 1)
+        release.set()
+        await asyncio.to_thread(eventually, lambda: not file._in_use.locked())
+        return file.tell(), await file.read(100), file.tell()
+
+    start = MIB - 5 * seek
+    assert asyncio.run(main()) == (start, data[start : start + 100], start + 100)
+
+
+def test_a_cancelled_write_publishes_nothing(server, fs):
+    async def main():
+        file = await fs.open_async("bucket/a", "wb")
+        await file.write(b"first")
+        writing = asyncio.ensure_future(file.write(b"perhaps"))
+        await asyncio.sleep(0)
+        writing.cancel()
+        await asyncio.wait([writing])
+        with pytest.raises(OSError, match="cancelled"):
+            await file.close()
+
+    asyncio.run(main())
+    assert not fs.exists("bucket/a")
 
 
 def test_a_warm_read_sees_writes_and_obeys_the_staleness_bound(server, fs, gcs_options):

@@ -7,7 +7,8 @@ import pytest
 
 import warmfs
 from tests.support import KIB, MIB, content, eventually, in_threads
-from warmfs._core.requests.limiter import MAX_LEVEL
+from warmfs._core.requests.limiter import INITIAL_LIMIT
+from warmfs._core.runtime import runtime
 from warmfs.errors import ChecksumError
 from warmfs.testing import Fault
 
@@ -119,14 +120,14 @@ def test_the_loser_of_a_hedge_never_writes_to_the_callers_buffer(server, gcs_opt
     assert out == DATA[:MIB]
     out[:] = bytes(MIB)
     late.set()
-    eventually(lambda: not fs._store.link._watched)
+    eventually(lambda: not fs._store.scheduler.watched)
     assert out == bytes(MIB)
 
 
 def test_under_429s_concurrency_backs_off_and_the_read_finishes(server, fs):
     server.inject(Fault(kind="download", probability=0.6, status=429))
     assert fs.cat_file("bucket/a") == DATA
-    assert fs._store.link.pacer.level <= MAX_LEVEL * 0.6
+    assert fs._store.scheduler.limiter.limit <= INITIAL_LIMIT * 0.6
 
 
 @pytest.mark.parametrize("skip", [0, 1])
@@ -192,3 +193,59 @@ def test_a_malformed_proxy_fails_at_once_and_keeps_its_password(server, monkeypa
     with pytest.raises(OSError, match="proxy's URL is malformed") as caught:
         warmfs.filesystem("gs", token="anon", endpoint_url=server.url).cat_file("bucket/a")
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def hold_a_failing_request(server, gcs_options, owners, waiters):
+    """Two handles with those timeouts. The first has a request under way that keeps failing."""
+    owner, waiter = (
+        warmfs.filesystem("gs", timeout=timeout, **gcs_options).open("bucket/a")
+        for timeout in (owners, waiters)
+    )
+    fault, outcome = server.inject(Fault(kind="download", status=500)), []
+
+    def read():
+        try:
+            outcome.append(owner.pread(2 * MIB, 10))
+        except TimeoutError as error:
+            outcome.append(error)
+            server.clear_faults()
+
+    threading.Thread(target=read, daemon=True).start()
+    eventually(lambda: fault.fired)
+    return waiter, outcome
+
+
+def test_a_reader_outlasts_the_shorter_timeout_of_the_request_that_it_waits_for(
+    server, gcs_options
+):
+    waiter, outcome = hold_a_failing_request(server, gcs_options, owners=1, waiters=60)
+    assert waiter.pread(2 * MIB, 10) == DATA[2 * MIB :][:10]
+    assert isinstance(outcome[0], TimeoutError)
+
+
+def test_a_reader_gives_up_before_the_longer_timeout_of_the_request_that_it_waits_for(
+    server, gcs_options
+):
+    waiter, outcome = hold_a_failing_request(server, gcs_options, owners=60, waiters=0.5)
+    with pytest.raises(TimeoutError, match="gave up after 0.5 s"):
+        waiter.pread(2 * MIB, 10)
+    server.clear_faults()
+    eventually(lambda: outcome)
+    assert outcome == [DATA[2 * MIB :][:10]]
+
+
+@pytest.mark.parametrize("how", ["get", "copy", "outfile"])
+@pytest.mark.parametrize("size", [100_000, 20 * MIB])
+def test_a_copy_leaves_the_cache_alone(server, fs, tier, tmp_path, how, size):
+    server.put("bucket", "b", data := content(size, 1))
+    fs.cat_file("bucket/a")
+    before, target = set(runtime.caches.blocks.table), tmp_path / "b"
+    if how == "outfile":
+        with open(target, "wb") as out:
+            fs.get_file("bucket/b", outfile=out)
+    else:
+        getattr(fs, how)("bucket/b", f"file://{target}" if how == "copy" else target)
+    assert (target.read_bytes(), server.bytes_sent) == (data, len(DATA) + size)
+    assert set(runtime.caches.blocks.table) == before
+    assert (fs.cat_file("bucket/a"), fs.cat_file("bucket/b")) == (DATA, data)
+    assert server.bytes_sent == len(DATA) + 2 * size

@@ -161,7 +161,7 @@ def test_a_finaliser_that_reads_at_shutdown_gets_cached_bytes_or_an_error(server
     server.inject(Fault(kind="download", when=lambda r: "bytes=0-" not in r.range, hang=60))
     source = script("""
         import os
-        from warmfs.cache._source import Urgency
+        from warmfs.cache._source import Priority
         class Last:
             def __del__(self, write=os.write, OSError=OSError):
                 write(1, b"%d" % len(self.file.read(100)))
@@ -174,7 +174,7 @@ def test_a_finaliser_that_reads_at_shutdown_gets_cached_bytes_or_an_error(server
         last.fs, last.file = fs, fs.open("bucket/a")
         last.file.pread(0, 1)
         file = last.file  # Leave requests in flight, whose threads will never finish them.
-        file._blocks.request(file._version, 0, file.size, file._stream, Urgency.AHEAD)
+        file._blocks.prefetch(file._version, [(0, file.size)], Priority.READ_AHEAD, file._stream)
     """)
     refusal = ", the interpreter is shutting down; use atexit instead"
     assert run_script(source, server.url) == "100" + 2 * refusal

@@ -1,4 +1,4 @@
-"""Small reads that are scattered over a large file fetch slivers, and not whole blocks."""
+"""Small reads that are scattered over a large file fetch sub-blocks, and not whole blocks."""
 
 import os
 import random
@@ -10,10 +10,10 @@ from tests.support import KIB, MIB, content, in_threads
 from warmfs._core.runtime import runtime
 from warmfs.testing import Fault
 
-BLOCK, SLIVER = 256 * KIB, 16 * KIB
+BLOCK, SUB_BLOCK = 256 * KIB, 16 * KIB
 DATA = content(64 * MIB)
-# Each in a block of its own, and across two slivers.
-OFFSETS = [index * BLOCK + SLIVER + 5 for index in random.Random(0).sample(range(2, 256, 3), 80)]
+# Each in a block of its own, and across two sub-blocks.
+OFFSETS = [index * BLOCK + SUB_BLOCK + 5 for index in random.Random(0).sample(range(2, 256, 3), 80)]
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +32,9 @@ def downloads(server):
     return sum(request.kind == "download" for request in server.requests)
 
 
-def test_after_two_lone_reads_only_slivers_are_fetched_and_they_are_kept(server, fs):
+def test_after_two_lone_reads_only_sub_blocks_are_fetched_and_they_are_kept(server, fs):
     read_at(fs.open("bucket/a"), OFFSETS[:12])
-    assert (downloads(server), server.bytes_sent) == (13, 3 * BLOCK + 10 * 2 * SLIVER)
+    assert (downloads(server), server.bytes_sent) == (13, 3 * BLOCK + 10 * 2 * SUB_BLOCK)
     server.clear_log()
     fs.invalidate_cache()  # Revalidating keeps them.
     read_at(fs.open("bucket/a"), OFFSETS[11::-1])
@@ -43,9 +43,9 @@ def test_after_two_lone_reads_only_slivers_are_fetched_and_they_are_kept(server,
     runtime.caches.blocks.table.audit()
 
 
-def test_threads_share_each_sliver(server, fs):
+def test_threads_share_each_sub_block(server, fs):
     in_threads(8, lambda _: read_at(fs.open("bucket/a"), OFFSETS[:12]))
-    assert server.bytes_sent == 3 * BLOCK + 10 * 2 * SLIVER
+    assert server.bytes_sent == 3 * BLOCK + 10 * 2 * SUB_BLOCK
 
 
 def test_a_reader_that_goes_on_to_want_everything_pays_little(server, fs):
@@ -63,7 +63,7 @@ def test_a_header_and_its_record_share_a_request(server, fs):
     assert downloads(server) == 1 + 28
 
 
-def test_slivers_belong_to_one_version(server, fs):
+def test_sub_blocks_belong_to_one_version(server, fs):
     read_at(file := fs.open("bucket/a"), OFFSETS[:6])
     server.put("bucket", "a", other := bytes(len(DATA)))
     read_at(file, OFFSETS[5:6])
@@ -73,7 +73,7 @@ def test_slivers_belong_to_one_version(server, fs):
     assert warmfs.stats().cached_bytes <= BLOCK
 
 
-def test_a_failed_checksum_drops_slivers_too(server, fs):
+def test_a_failed_checksum_drops_sub_blocks_too(server, fs):
     read_at(file := fs.open("bucket/a"), OFFSETS[:6])
     server.inject(Fault(kind="download", flip_bit=True, times=1))
     file.seek(0)
@@ -83,9 +83,9 @@ def test_a_failed_checksum_drops_slivers_too(server, fs):
     assert warmfs.stats().cached_bytes == 0
 
 
-def test_a_forked_child_reads_slivers_under_the_new_lock(fs):
+def test_a_forked_child_reads_sub_blocks_under_the_new_lock(fs):
     read_at(file := fs.open("bucket/a"), OFFSETS[:6])
-    with runtime.caches.blocks.loader.lock:
+    with runtime.caches.blocks.loader.guard._lock:
         if (child := os.fork()) == 0:
             try:
                 read_at(file, OFFSETS[:12])

@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ import warmfs
 from tests.support import MIB, content, run_script
 from warmfs._core.runtime import runtime
 from warmfs.errors import FileChangedError
+from warmfs.plugins import Backend, FileStat, Page, Plugin, PluginMetadata
 from warmfs.testing import Fault
 
 
@@ -126,7 +128,7 @@ def test_old_blocks_are_fetched_again_with_max_staleness(server, fs):
     loader = runtime.caches.blocks.loader
     server.put("bucket", "a", data := content(MIB))
     assert fs.cat_file("bucket/a") == fs.cat_file("bucket/a") == data
-    loader._clock = lambda real=loader._clock: real() + 101
+    loader.clock = lambda real=loader.clock: real() + 101
     assert fs.cat_file("bucket/a") == data
     assert server.bytes_sent == 2 * MIB
 
@@ -234,3 +236,30 @@ def test_no_secret_shows_in_a_log_error_repr_or_cache_file(server, tmp_path, cap
     shown += [*traceback.format_exception(denied.value), *(f"{p}{p.read_bytes()}" for p in files)]
     assert len(files) >= 3
     assert secret not in "".join(shown)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("size", [8 * MIB, 100_000])
+def test_a_backend_that_ignores_the_pinned_version_cannot_splice_two(cache, size):
+    current = SimpleNamespace(data=b"A" * size, version="1")
+
+    class Careless(Backend):
+        def stat(self, path, revision=None):
+            return FileStat(path, len(current.data), current.version)
+
+        def list(self, request):
+            return Page([])
+
+        def read(self, request, sink):
+            sink.begin(self.stat(request.path))
+            sink.write(current.data[request.start : request.stop])
+
+    scheme = f"careless{size}{cache}".lower()
+    warmfs.plugins.register(Plugin(PluginMetadata(scheme, "1"), {scheme: Careless}))
+    file = warmfs.open(f"{scheme}://f", cache=cache)
+    assert file.pread(0, 4) == b"AAAA"
+    current.data, current.version = b"B" * size, "2"
+    warmfs.clear_cache()
+    with pytest.raises(warmfs.FileChangedError):
+        file.pread(size // 2, 4)
+    assert warmfs.open(f"{scheme}://f", cache=cache).pread(size // 2, 4) == b"BBBB"

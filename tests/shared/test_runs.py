@@ -4,17 +4,16 @@ import os
 import random
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from tests.cache.sources import Memory
+from tests.cache.sources import Memory, fetch_through, read, receiver_for
 from tests.support import KIB, MIB, content
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._fetch import Stream
-from warmfs.cache._readahead import ReadAhead
+from warmfs.cache._policies.readahead import ReadAhead
 from warmfs.cache._shared import SharedTier
 from warmfs.cache._shared.folder import LAYOUT
+from warmfs.cache._stream import Stream
 from warmfs.cache._table import BlockTable
 
 BLOCK, RUN = 256 * KIB, 2 * MIB
@@ -44,7 +43,7 @@ def sizes_in(folder):
 
 def stream(cache, source):
     reader = Stream(ReadAhead(BLOCK))
-    return b"".join(cache.read(source, at, MIB, reader) for at in range(0, source.size, MIB))
+    return b"".join(read(cache, source, at, MIB, reader) for at in range(0, source.size, MIB))
 
 
 def test_a_stream_is_stored_in_runs_that_serve_any_range(folder):
@@ -55,13 +54,13 @@ def test_a_stream_is_stored_in_runs_that_serve_any_range(folder):
     cache = process(folder)
     for _ in range(100):
         start, size = draw.randrange(len(DATA)), draw.choice([1, 5000, BLOCK, 3 * MIB])
-        assert cache.read(source, start, size) == DATA[start : start + size]
+        assert read(cache, source, start, size) == DATA[start : start + size]
     assert (source.fetched, cache.table.size) == (len(DATA), 0)
 
 
 def test_a_small_read_fetches_its_block_alone_and_a_stream_goes_round_it(folder):
     source, start = Memory("a", DATA), 5 * RUN + 3 * BLOCK
-    assert process(folder).read(source, start + 5, 64 * KIB) == DATA[start + 5 :][: 64 * KIB]
+    assert read(process(folder), source, start + 5, 64 * KIB) == DATA[start + 5 :][: 64 * KIB]
     assert (source.requests, sizes_in(folder)) == ([(start, start + BLOCK)], [1])
     assert (stream(process(folder), source), source.fetched) == (DATA, len(DATA))
 
@@ -76,35 +75,24 @@ def test_a_small_cache_holds_single_blocks_and_reads_runs(folder):
 
 def test_the_whole_blocks_of_a_run_that_failed_are_kept(folder):
     source, cache = Memory("a", DATA), process(folder)
-    received = bytearray()
+    request, received = receiver_for(source, 0, RUN)
     source.fail_at = 3 * BLOCK + 5000
     with pytest.raises(OSError, match="scripted"):
-        cache.shared.fetch(source, 0, RUN, SimpleNamespace(wanted=True, write=received.extend))
-    assert received == DATA[: 3 * BLOCK]
-    assert [cache.shared.has(source, index) for index in range(4)] == [True, True, True, False]
+        cache.shared.fetch(source, request, request.priority)
+    assert received[: request.target.filled] == DATA[: 3 * BLOCK]
+    assert [cache.shared.present(source, index) for index in range(4)] == [1, 1, 1, 0]
 
 
-@pytest.mark.parametrize("overtaken", [False, True])
-def test_a_run_can_arrive_in_lent_memory_and_an_overtaken_borrower_does_no_harm(folder, overtaken):
-    class Borrower(Memory):
-        def fetch(self, start, stop, receiver):
-            loan = receiver.lend().view
-            assert (len(loan), receiver.lend()) == (RUN, None)
-            loan[:] = self.data[:RUN]
-            receiver.write(loan[:MIB])
-            if overtaken:
-                receiver.write(self.data[MIB : MIB + 10])
-                loan[:] = bytes(RUN)
-                receiver.write(self.data[MIB + 10 : RUN])
-            else:
-                receiver.write(loan[MIB:])
+def test_a_reader_that_changes_its_buffer_cannot_spoil_the_folder(folder):
+    class Scribbled(Memory):
+        def before_step(self, offset):
+            out[:] = bytes(len(out))
 
-    received = bytearray()
-    sink = SimpleNamespace(wanted=True, write=received.extend)
-    process(folder).shared.fetch(Borrower("a", DATA), 0, RUN, sink)
+    source = Scribbled("a", DATA)
+    request, out = receiver_for(source, 0, 2 * RUN)
+    process(folder).shared.fetch(source, request, request.priority)
     source = Memory("a", DATA)
-    assert (received, process(folder).read(source, 0, RUN)) == (DATA[:RUN], DATA[:RUN])
-    assert source.requests == []
+    assert (read(process(folder), source, 0, 2 * RUN), source.requests) == (DATA[: 2 * RUN], [])
 
 
 def test_a_small_warm_read_takes_the_short_way_and_counts_as_a_hit(folder):
@@ -122,14 +110,14 @@ def test_a_small_warm_read_takes_the_short_way_and_counts_as_a_hit(folder):
 @pytest.mark.parametrize("damage", ["written", "renamed"])
 def test_the_short_way_refuses_a_damaged_file(folder, damage):
     source = Memory("a", DATA)
-    process(folder).read(source, 0, 2 * BLOCK)
+    read(process(folder), source, 0, 2 * BLOCK)
     first, second = sorted(Path(folder, LAYOUT).glob("*/*/*"), key=lambda path: path.name)
     if damage == "renamed":
         second.rename(first)
     else:
         first.write_bytes(bytes(100) + first.read_bytes()[100:])
     assert process(folder).peek(source, 1, 10) is None
-    assert process(folder).read(source, 1, 10) == DATA[1:11]
+    assert read(process(folder), source, 1, 10) == DATA[1:11]
 
 
 def test_a_version_is_discarded_with_its_runs(folder):
@@ -150,36 +138,35 @@ def test_runs_do_without_huge_pages(folder, monkeypatch):
 def test_read_ahead_skips_the_blocks_that_the_shared_tier_has(folder):
     source, cache = Memory("a", DATA), process(folder)
     there = range(4 * MIB, 12 * MIB + BLOCK)
-    process(folder).read(source, there.start, len(there))
+    read(process(folder), source, there.start, len(there))
     reader = Stream(ReadAhead(BLOCK))
-    assert cache.read(source, 0, MIB, reader) == DATA[:MIB]
+    assert read(cache, source, 0, MIB, reader) == DATA[:MIB]
     # Read-ahead has reached the end, and has neither downloaded those blocks nor copied them.
     assert source.fetched == len(DATA)
     assert not any(block.index * BLOCK in there for block in cache.table)
-    assert (cache.read(source, MIB, len(DATA), reader), source.fetched) == (DATA[MIB:], len(DATA))
+    assert (read(cache, source, MIB, len(DATA), reader), source.fetched) == (DATA[MIB:], len(DATA))
 
 
 def test_read_ahead_comes_back_for_skipped_blocks_that_never_arrive(folder):
     source, cache, reader = Memory("a", DATA), process(folder), Stream(ReadAhead(BLOCK))
     with process(folder).shared.reserve(source.file, MIB, len(DATA), None):
-        cache.read(source, 0, MIB, reader)
+        read(cache, source, 0, MIB, reader)
     assert source.fetched == MIB
-    assert cache.read(source, MIB, MIB, reader) == DATA[MIB : 2 * MIB]
-    cache.read(source, 2 * MIB, MIB, reader)
+    assert read(cache, source, MIB, MIB, reader) == DATA[MIB : 2 * MIB]
+    read(cache, source, 2 * MIB, MIB, reader)
     assert source.fetched == len(DATA)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_runs_of_a_data_set_of_twice_the_cache_hit_45_percent(tmp_path, shuffled):
     block, runs, draw = 4 * KIB, 100, random.Random(1)
-    # A run's trailer takes a page, and the ledger six.
+    # A run's trailer takes a page, and the usage file six.
     tier = SharedTier(str(tmp_path), (9 * runs + 6) * block, block, True)
-    cache = BlockCache(BlockTable(0, False), block, shared=tier)
     files = [Memory(str(name), bytes(16 * block)) for name in range(runs)]
     for epoch in range(8):
         for file in draw.sample(files, runs) if shuffled else files:
             if epoch == 2:
                 file.requests.clear()
-            cache.read(file, 0, file.size)
+            fetch_through(tier, file, 0, file.size)
     assert {path.stat().st_size // block for path in Path(tmp_path, LAYOUT).glob("*/*/*")} == {8}
     assert sum(file.fetched for file in files) <= 0.55 * 6 * sum(file.size for file in files)

@@ -11,17 +11,17 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import warmfs
+from tests.cache.sources import fetch_through
 from tests.support import KIB, MIB, content, eventually, finish, run_script, start_script
 from warmfs._core.read.opening import open_version
 from warmfs._util.checksums import crc32c
 from warmfs.cache._shared.folder import LAYOUT
 from warmfs.cache._shared.locks import Holder, Locks
-from warmfs.cache._shared.space import SHARDS
+from warmfs.cache._shared.quota import SHARDS
 from warmfs.errors import UnsupportedError
 from warmfs.testing import Fault
 
@@ -71,9 +71,8 @@ def blocks_in(folder):
 
 def store_whole(fs):
     """With one request, which brings whole runs."""
-    version = open_version(fs._store, "bucket/a", None, start=-1)
-    sink = SimpleNamespace(wanted=True, write=len)
-    fs._store.blocks.shared.fetch(version, 0, version.size, sink)
+    version = open_version(fs._store, "bucket/a", None)
+    fetch_through(fs._store.blocks.shared, version, 0, version.size)
 
 
 def bytes_in(folder):
@@ -171,9 +170,9 @@ def test_damaged_blocks_are_fetched_again(server, fs, folder, whole, max_bytes, 
     assert (server.bytes_sent, warmfs.stats().checksum_failures) == (5 * unit, 0)
 
 
-def test_a_damaged_ledger_heals(server, fs, folder):
+def test_a_damaged_usage_file_heals(server, fs, folder):
     fs.cat_file("bucket/a", 0, MIB)
-    (folder / LAYOUT / "ledger").write_bytes(content(8192))
+    (folder / LAYOUT / "usage").write_bytes(content(8192))
     # Until the first pass has recounted every shard, it evicts some blocks for no reason.
     for _ in range(3):
         warmfs.clear_cache()
@@ -215,7 +214,7 @@ def test_kills_at_any_moment_leave_nothing_to_clean(server, fs, folder, block_si
     assert server.bytes_sent == 0
 
 
-def test_a_process_stopped_inside_the_ledger_costs_only_caching(server, fs, folder):
+def test_a_process_stopped_inside_the_usage_file_costs_only_caching(server, fs, folder):
     holder = start_script(
         """
         import sys

@@ -8,10 +8,11 @@ import time
 import pytest
 
 import warmfs
-from tests.cache.sources import Memory
+from tests.cache.sources import Memory, fetch_through
 from tests.support import KIB, MIB, content, eventually, finish, run_script, start_script
 from warmfs.cache._shared import SharedTier
-from warmfs.cache._shared.space import PASSING, SHARDS
+from warmfs.cache._shared.quota import PROBATIONARY, SHARDS
+from warmfs.cache._source import Range
 from warmfs.testing import Fault
 
 BLOCK = 4 * KIB
@@ -21,7 +22,7 @@ STEP_SECONDS = 0.5
 # For each line of input, which gives the time, it does one more step of its work.
 OTHER = """
 import sys, time
-from tests.cache.sources import Memory
+from tests.cache.sources import Memory, fetch_through, receiver_for
 from tests.support import content
 from warmfs.cache._shared import SharedTier
 
@@ -34,23 +35,16 @@ def step():
     now = float(input())
 
 class Slow(Memory):
-    def fetch(self, start, stop, receiver):
-        for offset in range(start, stop, 5000):
-            step()
-            receiver.write(self.data[offset : min(offset + 5000, stop)])
+    step = 5000
 
-class Sink:
-    wanted, write = True, len
+    def before_step(self, offset):
+        step()
 
 tier, source = SharedTier(sys.argv[1], 1 << 30, 4096, True), Slow(sys.argv[2], content(100_000))
 step()
 exec(sys.argv[3])
 """
-DOWNLOAD = "tier.fetch(source, 0, source.size, Sink())"
-
-
-class Sink(bytearray):
-    wanted, write = True, bytearray.extend
+DOWNLOAD = "fetch_through(tier, source, 0, source.size)"
 
 
 class Lockstep:
@@ -91,7 +85,7 @@ def others(tmp_path, monkeypatch):
     clock = type(time)("time")
     vars(clock).update(vars(time), sleep=others.sleep)
     clock.time = clock.monotonic = lambda: others.now
-    for module in ("tier", "space", "locks"):
+    for module in ("tier", "quota", "locks"):
         monkeypatch.setattr(f"warmfs.cache._shared.{module}.time", clock)
     yield others
     for process in others.started:
@@ -106,9 +100,8 @@ def tier(tmp_path):
 
 def downloaded(tier, name, start=0):
     """What this process has to download in order to read a file."""
-    source, sink = Memory(name, DATA), Sink()
-    tier.fetch(source, start, source.size, sink)
-    assert sink == DATA[start:]
+    source = Memory(name, DATA)
+    assert fetch_through(tier, source, start, source.size) == DATA[start:]
     return source.fetched
 
 
@@ -139,8 +132,8 @@ def test_a_stopped_holder_is_waited_for_once_and_not_for_each_file_or_by_each_pr
 
 def test_a_slow_first_read_keeps_others_from_asking(tier, others):
     work = """
-with tier.exclusive(source.file), tier.publisher(source, 0, source.size, Sink()) as receiver:
-    source.fetch(0, source.size, receiver)
+with tier.exclusive(source.file):
+    source.fetch(tier.publisher(source, 0, source.size, receiver_for(source, 0, source.size)[0]))
 """
     others.start("a", work)
     with tier.exclusive("a"):
@@ -170,7 +163,7 @@ def test_locks_survive_another_tier_on_the_same_folder(tier):
 def test_a_block_is_found_while_a_prefetch_moves_it(tmp_path, monkeypatch, call):
     def fresh_tier(moment):
         tier = SharedTier(str(tmp_path / str(moment)), 1 << 30, BLOCK, True)
-        tier._space._choose_pool = lambda *_, **__: PASSING
+        tier._quota._choose_pool = lambda *_, **__: PROBATIONARY
         tier.publish(source, 0, memoryview(source.data))
         return tier
 
@@ -180,7 +173,7 @@ def test_a_block_is_found_while_a_prefetch_moves_it(tmp_path, monkeypatch, call)
                 return real(*arguments, **options)
             finally:
                 if next(looks, None) == moment:
-                    tier._space.promote(tier._name(source, 0, False), BLOCK)
+                    tier._quota.promote(tier._name(source, 0, False), BLOCK)
 
         return look
 
@@ -189,7 +182,8 @@ def test_a_block_is_found_while_a_prefetch_moves_it(tmp_path, monkeypatch, call)
         tier, looks = fresh_tier(moment), iter(range(3))
         with monkeypatch.context() as patch:
             patch.setattr(os, call, move_after(moment))
-            assert tier.has(source, 0) if call == "access" else tier.read(source, 0, BLOCK, None)
+            part = Range(source, 0, BLOCK, None)
+            assert tier.present(source, 0) if call == "access" else tier.read(part)
 
 
 def test_a_renewed_stat_record_lasts_as_long_as_its_blocks(tmp_path):
@@ -223,8 +217,8 @@ def test_a_reader_that_knows_the_version_waits_for_anothers_first_read(
     fault = server.inject(Fault(kind="download", times=1, hang=(answer := threading.Event())))
     other = start_script(READER, server.url, "fs.cat_file('bucket/a')")
     eventually(lambda: fault.fired)
-    monkeypatch.setattr("warmfs.cache._shared.locks.PATIENCE_SECONDS", 1000)
-    monkeypatch.setattr("warmfs.cache._shared.tier._sleep", lambda pause: answer.set())
+    monkeypatch.setattr("warmfs.cache._shared.locks.IDLE_TIMEOUT_SECONDS", 1000)
+    monkeypatch.setattr("warmfs.cache._shared.tier._sleep", lambda pause: answer.set() or pause)
     try:
         assert fs.cat_file("bucket/a", 0, 1000) == content(MIB)[:1000]
     finally:
@@ -238,8 +232,8 @@ def test_a_first_read_does_not_repeat_blocks_that_are_on_their_way(server, fs, s
     other = start_script(READER, server.url, "fs.ls('bucket'); fs.cat_file('bucket/a')")
     eventually(lambda: fault.fired)
     warmfs.configure(stat_max_age=0)  # So the other's record has expired.
-    monkeypatch.setattr("warmfs.cache._shared.locks.PATIENCE_SECONDS", 1000)
-    monkeypatch.setattr("warmfs.cache._shared.tier._sleep", lambda pause: answer.set())
+    monkeypatch.setattr("warmfs.cache._shared.locks.IDLE_TIMEOUT_SECONDS", 1000)
+    monkeypatch.setattr("warmfs.cache._shared.tier._sleep", lambda pause: answer.set() or pause)
     try:
         assert fs.cat_file("bucket/a") == content(MIB)
     finally:

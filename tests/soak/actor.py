@@ -32,7 +32,7 @@ class GivingUp(Exception):
 
 def audit():
     blocks = runtime.caches.blocks
-    with blocks.loader.lock:
+    with blocks.loader.guard._lock:
         blocks.table.audit()
 
 

@@ -13,6 +13,7 @@ class Sabotage(NamedTuple):
 
 def pinning():
     """Every range comes from whichever version is current."""
+    from warmfs._core.requests.download import Download
     from warmfs.filesystems.gcs._backend import GCSBackend
     from warmfs.filesystems.posix._backend import PosixBackend
     from warmfs.filesystems.s3._backend import S3Backend
@@ -20,24 +21,27 @@ def pinning():
     def unpinned(read):
         return lambda self, request, sink: read(self, replace(request, version=None), sink)
 
+    begin = Download.begin
+    Download.begin = lambda self, stat, pinned: begin(
+        self, replace(stat, version="") if pinned else stat, pinned
+    )
     for backend in (PosixBackend, GCSBackend, S3Backend):
         backend.read = unpinned(backend.read)
 
 
 def single_flight():
     """A reader fetches a block for itself rather than wait for another's request."""
-    from warmfs.cache._walk import Walk
+    from warmfs.cache._cached_read import CachedRead
 
-    wait = Walk._await
+    demand = CachedRead._demand
 
-    def impatient(self):
-        loader = self._loader
-        block = loader.table.get(self._source.key, self._position // loader.block_size)
+    def impatient(self, requests):
+        block = self._loader.table.get(self._source.key, self._position // self._block_size)
         if block and block.stream is not self._stream:
             return None
-        return wait(self)
+        return demand(self, requests)
 
-    Walk._await = impatient
+    CachedRead._demand = impatient
 
 
 def abort():

@@ -18,7 +18,7 @@ from tests.soak.history import Journal, Violation
 from tests.soak.sabotage import SABOTAGES
 from tests.support import eventually, in_threads
 from warmfs._core.runtime import runtime
-from warmfs.cache._shared import shelf
+from warmfs.cache._shared import store as shared_store
 
 THREADS = 4
 
@@ -30,7 +30,7 @@ class Worker:
         self._slot, self._addresses, self._progress = slot, addresses, progress
         self._journal = Journal(journal)
         self._report_complaints()
-        shelf.MIN_RUNS = 8  # Or a cache this small would hold single blocks only.
+        shared_store.MIN_RUNS = 8  # Or a cache this small would hold single blocks only.
         warmfs.configure(**settings)
         if sabotage:
             SABOTAGES[sabotage].apply()

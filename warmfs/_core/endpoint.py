@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from functools import partial
 
-from warmfs._core.requests.scheduler import Link
+from warmfs._core.requests.scheduler import Scheduler
 
 _RECENT_IDENTITIES = 8
 
@@ -13,7 +13,7 @@ class Endpoint:
     """It lives for as long as a filesystem or an open file uses it."""
 
     def __init__(self) -> None:
-        self.link = Link()
+        self.scheduler = Scheduler()
         self.identities: deque[str] = deque(maxlen=_RECENT_IDENTITIES)
         """The latest to connect. A write removes their records from the shared tier."""
 

@@ -21,8 +21,6 @@ from warmfs.cache._expiring import ExpiringCache
 from warmfs.cache._shared import SharedTier, default_folder, warn_of_shortage
 from warmfs.cache._table import BlockTable
 
-# The Python objects behind a block weigh about this much, however small its file.
-_MIN_BLOCK_WEIGHT = 1024
 # With the shared tier on, a process keeps only the bytes that are on their way to its readers.
 _STAGING_BYTES = 64 * MIB
 
@@ -50,9 +48,9 @@ def _block_cache(settings: Settings) -> BlockCache:
             warn_of_shortage(settings.shared_dir or default_folder(), str(error))
     if shared:
         size = min(settings.max_bytes, max(_STAGING_BYTES, 2 * settings.block_size))
-        table = BlockTable(size, False, _MIN_BLOCK_WEIGHT, ahead_share=0.9)
+        table = BlockTable(size, False, ahead_share=0.9)
     else:
-        table = BlockTable(settings.max_bytes, settings.eviction == "admission", _MIN_BLOCK_WEIGHT)
+        table = BlockTable(settings.max_bytes, settings.eviction == "admission")
     return BlockCache(table, settings.block_size, settings.max_staleness, shared=shared)
 
 

@@ -16,7 +16,7 @@ from warmfs._core.listings import Listing
 from warmfs._core.records import StatEntry
 from warmfs._core.runtime import Caches, runtime
 from warmfs._core.tree.paths import join
-from warmfs._util.reentry import is_reentered
+from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import Entry
 from warmfs.cache._shared import SharedTier
@@ -96,8 +96,10 @@ class Store:
         # it too, unless the user has chosen a `cache_timeout`.
         self._watches_siblings = self.max_age is None
         self._timeout = deadline
-        self.link = self._common.link
-        self.last_opened_size = 0
+        self.scheduler = self._common.scheduler
+        # What `read/verify.py` has found out about this store's small files.
+        self.buckets_without_md5: set[str] = set()
+        self.buckets_without_checksums: set[str] = set()
         backend.retry = Retry(deadline, self._on_retry)
 
     @property
@@ -108,8 +110,13 @@ class Store:
         if capability not in self.capabilities:
             raise UnsupportedError(f"{what} is unsupported by the {self.name!r} backend")
 
+    @entry_point
     def call(self, operation: Callable[..., T], *arguments: Any) -> T:
         """Run a backend operation, with retries."""
+        return self.request(operation, *arguments)
+
+    def request(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """As `call`, from inside an entry point."""
 
         def attempt() -> T:
             self.counters.requests += 1
@@ -124,9 +131,10 @@ class Store:
         """The backend's `stat`, no older than the staleness bound."""
         suffices = _is_complete if complete else _has_version
         return self.lookup(
-            path, revision, suffices, lambda _: self.call(self.backend.stat, path, revision)
+            path, revision, suffices, lambda _: self.request(self.backend.stat, path, revision)
         )
 
+    @entry_point
     def lookup(
         self, path: str, revision: str | None, suffices: Suffices, ask: Ask, opening: bool = False
     ) -> FileStat:
@@ -183,6 +191,7 @@ class Store:
             stats.put, stats.begin((self._scope, path), self._or_default(self.max_age)), True
         )
 
+    @entry_point
     def listing(self, request: ListRequest, fresh: bool = False) -> list[FileStat]:
         """All pages, sorted. One that is `fresh` or has a prefix always comes from the store."""
         listings = runtime.caches.listings
@@ -198,8 +207,11 @@ class Store:
 
     def pages(self, request: ListRequest) -> Iterator[Page]:
         """The backend's own pages, uncached."""
+        return self._pages(request, self.call)
+
+    def _pages(self, request: ListRequest, call: Callable[..., Page]) -> Iterator[Page]:
         while True:
-            page = self.call(self.backend.list, request)
+            page = call(self.backend.list, request)
             yield page
             if page.next_token is None:
                 return
@@ -267,7 +279,7 @@ class Store:
         """Ask the store. The caller gets the stats in `loaded`, and so need not unpack them."""
         caches, asked, start = runtime.caches, time.time(), join(request.path, request.prefix)
         stats = {}
-        for page in self.pages(request):
+        for page in self._pages(request, self.request):
             flight.progress += 1
             for stat in page.entries:
                 if not request.prefix or stat.path.startswith(start):
@@ -349,6 +361,7 @@ class Store:
         if not entry.stat.is_dir and invalidated < entry.asked:
             shared.set_record(key, records.encode(entry))
 
+    @entry_point
     def _remove_records(self, path: str, revision: str | None) -> None:
         """Let other processes see a change early. This one goes by its own invalidations."""
         shared = runtime.caches.blocks.shared
@@ -367,8 +380,7 @@ class Store:
     def _on_retry(self, error: TransientError) -> None:
         self.counters.retries += 1
         if error.throttled:
-            self.link.pacer.throttled(time.monotonic())
-            self.link.adjust()
+            self.scheduler.throttled()
 
     def waiting(self, operation: Callable[..., T], *arguments: Any) -> T:
         began = time.perf_counter()

@@ -42,6 +42,16 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
     return counted
 
 
+def outside_entry_point(function: Callable[P, R], *arguments: P.args, **keywords: P.kwargs) -> R:
+    """Call something that has entry points of its own. The caller must hold nothing shared."""
+    depth = calls.depth
+    try:
+        calls.depth = max(depth - 1, 0)
+        return function(*arguments, **keywords)
+    finally:
+        calls.depth = depth
+
+
 def is_reentered() -> bool:
     """Whether the entry point that this thread is inside has interrupted another."""
     return calls.depth > 1

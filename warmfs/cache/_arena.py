@@ -1,81 +1,133 @@
-"""Memory for blocks, reused because a page fault costs more than the bytes that fill the page."""
+"""Memory for blocks, which goes back to the operating system as soon as it is not needed.
+
+The heap would keep what small blocks have freed, and large ones could not use it: the process
+would hold its budget twice. So every block gets whole pages of a slab, which is mapped directly.
+
+A slab is handed out once from front to back, in huge pages, since faulting in 4 KiB pages costs
+more CPU than receiving them. A freed slot is reused by the next block of its size, or else its
+pages are returned. The slab is unmapped with its last block.
+"""
 
 import mmap
+import weakref
+from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
+_PAGE = mmap.PAGESIZE
 _SLAB_BYTES = 32 * 1024 * 1024
-# Free slots that stay resident. Beyond this they go back to the kernel, or a cache that turned
-# from large files to tiny ones would hold its budget twice.
-_SPARE_BYTES = 16 * 1024 * 1024
+# Free slots that stay resident. A block's memory is allocated right after its victim is evicted,
+# so few are needed.
+_SPARE_BYTES = 8 * 1024 * 1024
 # AMD's Zen 3 copies at a quarter of its speed when the target lies 1 to 31 bytes further into its
-# page than the source, and malloc puts every large buffer 16 bytes in. So slots start mid-page.
-_SKEW = mmap.PAGESIZE // 2
-_MIN_SLOT = 64 * 1024
+# page than the source, and malloc puts every large buffer 16 bytes in. So large blocks start in
+# the middle of a page.
+_SKEW, _MIN_SKEWED = _PAGE // 2, 16 * _PAGE
+# The Python objects behind a block that is a whole file, measured with tracemalloc.
+_OVERHEAD = 1536
+# From this size on, pages and objects add less than a tenth.
+_MIN_UNPADDED = 32 * _PAGE
 
 
-class Slot:
-    """Memory for one block, which returns to the arena when its last holder lets go.
+def weight(size: int) -> int:
+    """What a block of `size` bytes takes of the budget."""
+    return size if size >= _MIN_UNPADDED else _slot_length(size) + _OVERHEAD
 
-    So a reader that holds the block never sees it reused, and an interrupt can leak no lease.
+
+def _slot_length(size: int) -> int:
+    return -(-(size + (_SKEW if size >= _MIN_SKEWED else 0)) // _PAGE) * _PAGE
+
+
+class Tenant(Protocol):
+    size: int
+    slab: memoryview
+    offset: int
+
+
+class _Slot(weakref.ref[Tenant]):
+    """Is put on the list of free slots when its block is garbage.
+
+    So a reader that holds a block never sees its memory reused. The callback is a built-in method,
+    because an interrupt that lands in Python code during garbage collection is lost.
     """
 
-    __slots__ = ("_arena", "offset", "slab")
+    __slots__ = ("length", "slab", "start")
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
 
-    def __init__(self, arena: "Arena", slab: memoryview, offset: int) -> None:
-        self._arena = arena
-        self.slab = slab
-        self.offset = offset
-
-    def __del__(self) -> None:
-        self._arena.give_back(self.slab, self.offset)
+    slab: memoryview
+    start: int
+    length: int
 
 
 class Arena:
-    """Slots of one size. It takes no lock, since a finaliser can call it at any moment."""
+    """Not thread-safe. An interrupt can lose a slot, and can never hand one out twice."""
 
-    def __init__(self, slot_size: int) -> None:
-        self.slot_size = slot_size
-        self._stride = -(-slot_size // mmap.PAGESIZE) * mmap.PAGESIZE
-        self._spare_slots = max(_SPARE_BYTES // self._stride, 1)
-        # Module globals may be gone when the last slot is.
-        self._dont_need, self._skew = mmap.MADV_DONTNEED, _SKEW
-        self._resident: list[tuple[memoryview, int]] = []
-        self._untouched: list[tuple[memoryview, int]] = []
+    def __init__(self) -> None:
+        self._slab = memoryview(b"")
+        self._next = 0
+        self._in_use: set[_Slot] = set()
+        self._freed: deque[_Slot] = deque()
+        self._on_free = self._freed.append
+        self._spares: dict[int, list[_Slot]] = {}
+        """By length, the least recently freed length first."""
+        self._spare_bytes = 0
 
-    def take(self) -> Slot:
-        while True:
-            try:
-                return Slot(self, *(self._resident or self._untouched).pop())
-            except IndexError:
-                if not self._untouched:
-                    self._grow()
-
-    def take_resident(self) -> Slot | None:
-        """A slot that is in memory already, such as that of a block just evicted."""
-        try:
-            return Slot(self, *self._resident.pop()) if self._resident else None
-        except IndexError:
-            return None
-
-    def suits(self, size: int) -> bool:
-        """Other blocks are better off on the heap, at their own size."""
-        return size >= max(self.slot_size, _MIN_SLOT)
-
-    def give_back(self, slab: memoryview, offset: int) -> None:
-        if len(self._resident) < self._spare_slots:
-            self._resident.append((slab, offset))
+    def allocate(self, block: Tenant) -> None:
+        """Set the block's `slab` and `offset`. The memory is its own for as long as it lives."""
+        if self._freed:
+            self.collect()
+        slot = _Slot(block, self._on_free)
+        length = slot.length = _slot_length(block.size)
+        if spares := self._spares.get(length):
+            spare = spares.pop()
+            self._spare_bytes -= length
+            slot.slab, slot.start = spare.slab, spare.start
         else:
-            # Its first and last pages are its neighbours' too.
-            mapping: Any = slab.obj
-            mapping.madvise(self._dont_need, offset + self._skew, self._stride - 2 * self._skew)
-            self._untouched.append((slab, offset))
+            if self._next + length > len(self._slab):
+                self._add_slab(length)
+            slot.slab, slot.start = self._slab, self._next
+            self._next += length
+        self._in_use.add(slot)
+        block.slab = slot.slab
+        block.offset = slot.start + (_SKEW if block.size >= _MIN_SKEWED else 0)
 
-    def _grow(self) -> None:
-        size = max(_SLAB_BYTES, self._stride + mmap.PAGESIZE)
-        # Private, or a forked child's fetches would land in its parent's blocks.
-        slab = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(AttributeError, OSError):
-            slab.madvise(mmap.MADV_HUGEPAGE)
-        view, offsets = memoryview(slab), range(_SKEW, size - self._stride, self._stride)
-        self._untouched.extend([(view, offset) for offset in reversed(offsets)])
+    def collect(self, spare_bytes: int = _SPARE_BYTES) -> None:
+        """Take back the slots of dead blocks, and keep up to `spare_bytes` of them resident."""
+        spares = self._spares
+        while self._freed:
+            slot = self._freed.popleft()
+            if slot in self._in_use:
+                self._in_use.remove(slot)
+                spares[slot.length] = spares.pop(slot.length, [])
+                spares[slot.length].append(slot)
+                self._spare_bytes += slot.length
+        while self._spare_bytes > spare_bytes and spares:
+            length, slots = next(iter(spares.items()))
+            if slots:
+                slot = slots.pop()
+                self._spare_bytes -= length
+                self._release(slot)
+            if not slots:
+                del spares[length]
+
+    def repair(self) -> None:
+        self._spare_bytes = sum(length * len(slots) for length, slots in self._spares.items())
+
+    def _release(self, slot: _Slot) -> None:
+        mapping: Any = slot.slab.obj
+        mapping.madvise(mmap.MADV_DONTNEED, slot.start, slot.length)
+
+    def _add_slab(self, length: int) -> None:
+        # Left as it is, the kernel would in time fill the old slab's holes to make huge pages.
+        _advise(self._slab, "MADV_NOHUGEPAGE")
+        # Private, or a forked child's requests would land in its parent's blocks.
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._slab, self._next = memoryview(mmap.mmap(-1, max(_SLAB_BYTES, length), flags)), 0
+        _advise(self._slab, "MADV_HUGEPAGE")
+
+
+def _advise(slab: memoryview, advice: str) -> None:
+    mapping: Any = slab.obj
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every kernel.
+        mapping.madvise(getattr(mmap, advice))

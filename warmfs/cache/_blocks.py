@@ -1,34 +1,28 @@
-"""The block cache: serves reads of any source from RAM, the shared tier or the source itself."""
+"""The block cache. Three operations serve every reader: `peek`, `read_ranges` and `prefetch`."""
 
-import threading
+import math
 import time
-import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from warmfs._util.fork import reset_after_fork
-from warmfs._util.memory import build_bytes
-from warmfs.cache._fetch import Stream
-from warmfs.cache._gather import Gather, Span, plan
-from warmfs.cache._loader import Loader
-from warmfs.cache._readahead import bulk_request_size
-from warmfs.cache._slivers import MIN_SLIVER, SLIVERS_PER_BLOCK, Sliced, use_slivers
-from warmfs.cache._source import Receiver, Source, Urgency
-from warmfs.cache._table import BlockTable, FetchState
-from warmfs.cache._verify import Verifier
-from warmfs.cache._walk import Walk
+from warmfs._util.reentry import entry_point, is_reentered
+from warmfs.cache._cached_read import CachedRead
+from warmfs.cache._direct_read import CachedReader, read_directly
+from warmfs.cache._loader import Loader, start
+from warmfs.cache._policies.sub_blocks import prefers_sub_blocks, sub_block_size
+from warmfs.cache._request import Request
+from warmfs.cache._shared import SharedSource, SharedTier
+from warmfs.cache._source import Priority, Range, Source, SourceWrapper
+from warmfs.cache._stream import Stream
+from warmfs.cache._sweeper import Sweeper
+from warmfs.cache._table import BlockTable
 
-if TYPE_CHECKING:
-    from warmfs.cache._shared import SharedTier
-
-_FINISHED = FetchState.FINISHED
-# Reading through a gap this small is cheaper than another request.
-_MAX_GAP = 32 * 1024
+SUB_BLOCK_PREFIX = "~"
+"""Sub-blocks are stored under this and their source's key, since an index depends on the size."""
 
 
 class BlockCache:
-    """Safe to share between threads, and to use on both sides of a fork."""
+    """Safe to share between threads, to use on both sides of a fork, and to re-enter."""
 
     def __init__(
         self,
@@ -36,157 +30,112 @@ class BlockCache:
         block_size: int,
         max_staleness: float = 0,
         clock: Callable[[], float] = time.monotonic,
-        shared: "SharedTier | None" = None,
-        beside: Loader | None = None,
+        shared: SharedTier | None = None,
     ) -> None:
-        """`beside` is the loader of another cache on the same table."""
+        """Blocks are dropped once they are `max_staleness` seconds old; 0 means never."""
         self.table = table
         self.block_size = block_size
         self.shared = shared
         self.enabled = 0 < block_size <= table.max_bytes
+        self.loader = Loader(table, clock)
         self._max_staleness = max_staleness
-        self.loader = Loader(table, block_size, max_staleness, clock, shared, beside)
-        self._sweeping = False
-        self._slivers = None
-        sliver = block_size // SLIVERS_PER_BLOCK
-        # The shared tier deals in whole blocks, and only they are swept.
-        if sliver >= MIN_SLIVER and not (shared or max_staleness or beside):
-            self._slivers = BlockCache(table, sliver, clock=clock, beside=self.loader)
-        reset_after_fork(self)
-
-    def _after_fork(self) -> None:
-        self._sweeping = False
+        self._sweeper = Sweeper(self.prune)
+        # The shared tier deals in whole blocks.
+        self._sub_block_size = 0 if shared else sub_block_size(block_size)
 
     def peek(self, source: Source, start: int, size: int) -> bytes | None:
-        """The bytes, if one kept block holds them all. This is all that a warm small read runs."""
+        """The bytes, if one protected block holds them all. It takes no lock, and never waits."""
         table = self.table
         blocks = table.versions.get(source.key)
         if blocks is None or self._max_staleness:
             return self.shared.peek(source, start, size) if self.shared else None
         block = blocks.get(start // self.block_size)
         start %= self.block_size
-        stop = start + size
-        with self.loader.lock:
-            if block is None or block.queue is not table.kept or stop > block.size:
-                return None
-            table.kept.blocks.move_to_end(block)
-            block.used = table.tick = table.tick + 1
+        if block is None or block.queue is not table.protected or start + size > block.size:
+            return None
+        block.used = table.tick = table.tick + 1
+        table.touched.add(block)
         counters = source.counters
         counters.hits += 1
         counters.bytes_served += size
-        return block.view[start:stop].tobytes()
+        start += block.offset
+        return block.slab[start : start + size].tobytes()
 
-    def read(
-        self,
-        source: Source,
-        start: int,
-        size: int,
-        stream: Stream | None = None,
-        verifier: Verifier | None = None,
-    ) -> bytes:
-        """As `read_into`, into new bytes."""
-        if source.size is not None:
-            size = max(min(size, source.size - start), 0)
-            if size == source.size <= self.block_size and (data := self._read_small(source)):
-                if verifier:
-                    verifier.feed(0, data)
-                return data
-        return build_bytes(size, lambda out: self.read_into(source, start, out, stream, verifier))
+    @entry_point
+    def read_ranges(
+        self, ranges: Sequence[Range], stream: Stream | None = None, cache: bool = True
+    ) -> None:
+        """Fill the ranges, which are sorted within each source, and show them to their observers.
 
-    def read_into(
-        self,
-        source: Source,
-        start: int,
-        out: memoryview,
-        stream: Stream | None = None,
-        verifier: Verifier | None = None,
-    ) -> int:
-        """Fill `out` from `start`, and return the count, which is short only at the file's end.
-
-        Nothing writes to `out` after this returns or raises. `stream` carries read-ahead from one
-        read to the next.
+        Nothing writes to their buffers after this returns or raises. `stream` carries read-ahead
+        from one call to the next. Without `cache`, blocks that are here are used, and none is
+        added to this process's cache.
         """
-        stop = start + len(out)
-        if source.size is not None:
-            stop = min(stop, source.size)
-        if stop <= start:
-            return 0
-        if not self.enabled or (stop - start > self.table.max_bytes and not self.shared):
-            self.read_around(source, start, out[: stop - start], verifier)
-            return stop - start
-        if stream:
-            stream.observe(start, stop)
-        scattered = bool(stream and stream.ahead and stream.ahead.scattered)
-        if self._slivers and use_slivers(
-            self.table, self.block_size, source, start, stop, scattered
-        ):
-            return self._slivers.read_into(Sliced(source), start, out, None, verifier)
-        count = self._walk(source, start, stop, out, stream, verifier) - start
-        source.counters.bytes_served += count
-        return count
+        try:
+            if is_reentered() or not self.enabled:
+                read_directly([(part, None) for part in ranges if part.out is not None], 1)
+            elif cache:
+                for part in ranges:
+                    self._read(part, stream)
+            else:
+                self._read_uncached(ranges)
+        except BaseException:
+            self.recover()
+            raise
+        for part in ranges:
+            if part.out is not None:
+                part.source.counters.bytes_served += part.stop - part.start
 
-    def warm(self, source: Source, start: int, stop: int, stream: Stream) -> None:
-        """Bring a range into the cache without copying it anywhere."""
-        if self.enabled and start < stop:
-            self._walk(source, start, stop, None, stream, None)
+    @entry_point
+    def prefetch(
+        self, source: Source, ranges: Sequence[tuple[int, int]], priority: Priority, stream: Stream
+    ) -> int:
+        """Start fetching ranges for `stream`, in order and as far as there is room. Never waits.
+
+        Returns how many of them are cached or on their way.
+        """
+        if is_reentered() or not self.enabled:
+            return 0
+        return self.request(source, ranges, priority, stream)
 
     def request(
-        self, source: Source, start: int, stop: int, stream: Stream, urgency: Urgency
-    ) -> bool:
-        """Start fetching a range that nobody waits for yet. False if room ran out."""
-        size = self.block_size
-        while self.shared and start < stop and (held := self.shared.present(source, start // size)):
-            start += held * size - start % size
-        return self.loader.request(source, start, stop, stream, urgency)
-
-    def read_around(
-        self, source: Source, start: int, out: memoryview, verifier: Verifier | None = None
-    ) -> None:
-        """Fill all of `out` without adding to this process's cache."""
-        with closing(self.gather([Span(source, start, out)])) as filled:
-            for span in filled:
-                if verifier:
-                    verifier.feed(span.start, span.out)
-
-    def gather(self, spans: Sequence[Span]) -> Generator[Span, None, None]:
-        """Fill sorted spans, from blocks that are here and with parallel requests for the rest.
-
-        Yields their parts in order, as each is filled. Close it before using the buffers.
-        """
-        parts = [part for span in spans for part in self._split_by_presence(span)]
-        absent = [span for span, present in parts if not present]
-        size = bulk_request_size(sum(len(span.out) for span in absent))
-        gap = _MAX_GAP
-        if self.shared:
-            # It deals in whole blocks, so two requests must not share one.
-            size, gap = max(size // self.block_size, 1) * self.block_size, self.block_size
-        with Gather(plan(absent, size, gap), self.loader.fetch) as fetched:
-            for span, present in parts:
-                if present:
-                    self._walk(span.source, span.start, span.stop, span.out, None, None)
-                    yield span
-                else:
-                    while (part := next(fetched)).stop < span.stop:
-                        yield part
-                    yield part
-                span.source.counters.bytes_served += len(span.out)
-
-    @contextmanager
-    def adopt(self, source: Source, start: int, stop: int) -> Iterator[Receiver]:
-        """A receiver for whole blocks that a request of the caller's own is about to deliver."""
-        fetch = self.loader.adopt(source, start, stop)
-        failure = None
+        self, source: Source, ranges: Sequence[tuple[int, int]], priority: Priority, stream: Stream
+    ) -> int:
+        """As `prefetch`, from inside an entry point."""
+        source, loader, size = self._wrap(source), self.loader, self.block_size
         try:
-            if self.shared:
-                with self.shared.publisher(source, start, stop, fetch) as publisher:
-                    yield publisher
-            else:
-                yield fetch
-        except BaseException as error:
-            failure = error
+            for count, (first, stop) in enumerate(ranges):
+                stop, requests = min(stop, source.size), list[Request]()
+                while first < stop:
+                    stored = source.read_stored(Range(source, first, stop, None), None)
+                    if stored == first:
+                        break
+                    first = stored
+                arguments = (source, size, stream, requests, first, stop, priority)
+                reached = loader.guard.run(loader.prefetch, *arguments)
+                start(requests)
+                if reached < stop:
+                    return count
+        except BaseException:
+            self.recover()
             raise
-        finally:
-            self.loader.settle(fetch, failure)
+        return len(ranges)
+
+    def adopt(self, source: Source, start: int, stop: int, stream: Stream) -> Request | None:
+        """Claim whole blocks for a download of the caller's own, or as many as have room.
+
+        The caller sets the request's `started`, and must `end` it.
+        """
+        loader = self.loader
+        return loader.guard.run(loader.adopt, source, self.block_size, start, stop, stream)
+
+    def insert(self, source: Source, data: bytearray, stream: Stream | None) -> None:
+        """Store a file of one block, which `stream` is going to read, or which has been read."""
+        if self.shared:
+            self.shared.publish(source, 0, memoryview(data))
+        self.loader.guard.run(self.loader.insert, source, data, stream)
+        if self._max_staleness:
+            self._sweeper.start()
 
     def has(self, source: Source, start: int | None = None) -> bool:
         """Whether the block at `start`, or without it any block, is cached or on its way."""
@@ -196,81 +145,105 @@ class BlockCache:
         blocks = self.table.versions.get(source.key)
         if blocks and (start is None or index in blocks):
             return True
-        return self.shared is not None and self.shared.has(source, index)
+        return self.shared is not None and self.shared.present(source, index) > 0
 
     def remove_file(self, file: str, unless: Callable[[str], bool] = lambda key: False) -> None:
-        """Drop every version of a file. Fetches in flight still serve those who wait for them."""
-        with self.loader.lock:
+        """Drop every version of a file. Requests in flight still serve those who wait for them."""
+
+        def remove() -> None:
             for key in self.table.keys_of(file):
                 if not unless(key):
                     self.table.remove_version(key)
 
+        if self.table.keys_of(file):
+            self.loader.guard.run_or_defer(remove)
+
     def flush(self) -> None:
-        with self.loader.lock:
-            for block in self.table:
-                self.table.remove(block)
+        """Drop every block."""
+        self._remove_born_before(math.inf)
 
     def prune(self) -> None:
-        with self.loader.lock:
-            self.loader.prune()
-
-    def _read_small(self, source: Source) -> bytes | None:
-        """A whole file of one finished block, which needs no walk and no read-ahead."""
-        with self.loader.lock:
-            block = self.table.get(source.key, 0)
-            if block is None or block.state is not _FINISHED or self._max_staleness or source.keep:
-                return None
-            try:
-                self.table.use(block, 0, block.size, False)
-            except BaseException:
-                self.table.repair()
-                raise
-        source.counters.bytes_served += block.size
-        return block.view.tobytes()
-
-    def _walk(
-        self,
-        source: Source,
-        start: int,
-        stop: int,
-        out: memoryview | None,
-        stream: Stream | None,
-        verifier: Verifier | None,
-    ) -> int:
+        """Drop the blocks that are older than `max_staleness`."""
         if self._max_staleness:
-            self._start_sweeper()
-            self.prune()
-        reader = stream or Stream()
+            self._remove_born_before(self.loader.clock() - self._max_staleness)
+
+    def recover(self) -> None:
+        """Release what a call that was cut short had claimed, and not yet requested."""
+        self.loader.guard.needs_repair = True
+        self.loader.guard.run_or_defer(tuple)
+
+    def _wrap(self, source: Source) -> Source:
+        return SharedSource(source, self.shared) if self.shared else source
+
+    def _read(self, part: Range, stream: Stream | None) -> None:
+        source, first, stop, out, observer = part
+        if first >= stop:
+            return
+        if out is not None and stop - first > self.table.max_bytes:
+            return self._read_uncached([part])
+        if stream:
+            stream.observe(first, stop)
+        size = self.block_size
+        if self._sub_block_size and self._wants_sub_blocks(part, stream):
+            source, size, stream = SourceWrapper(source), self._sub_block_size, None
+            source.key = SUB_BLOCK_PREFIX + source.key
+        if self._max_staleness:
+            self._expire(source, range(first // size, -(-stop // size)))
+        part, reader = Range(self._wrap(source), first, stop, out, observer), stream or Stream()
         try:
-            return Walk(self.loader, source, start, stop, out, reader, verifier).run()
+            CachedRead(self.loader, size, part, reader).run()
         finally:
             if stream is None:
-                reader.closed = True
+                reader.close()
 
-    def _split_by_presence(self, span: Span) -> list[tuple[Span, bool]]:
-        blocks = self.table.versions.get(span.source.key)
-        if not blocks or not span.out:
-            return [(span, False)] if span.out else []
-        size, parts, start = self.block_size, [], span.start
-        while start < span.stop:
-            index = start // size
-            present = index in blocks
-            while index * size < span.stop and (index in blocks) == present:
-                index += 1
-            stop = min(max(index, start // size + 1) * size, span.stop)
-            parts.append((span.cut(start, stop), present))
-            start = stop
-        return parts
+    def _wants_sub_blocks(self, part: Range, stream: Stream | None) -> bool:
+        source, versions = part.source, self.table.versions
+        scattered = bool(stream and stream.read_ahead and stream.read_ahead.scattered)
+        sub_blocks = versions.get(SUB_BLOCK_PREFIX + source.key, ())
+        if not (scattered or sub_blocks):
+            return False
+        blocks, size = versions.get(source.key, ()), self.block_size
+        bounds = (part.start, part.stop, source.size)
+        return prefers_sub_blocks(*bounds, size, blocks, sub_blocks, scattered)
 
-    def _start_sweeper(self) -> None:
-        if not self._sweeping:
-            self._sweeping = True
-            args = (weakref.ref(self),)
-            threading.Thread(target=_sweep, args=args, name="warmfs-sweep", daemon=True).start()
+    def _read_uncached(self, ranges: Sequence[Range]) -> None:
+        parts: list[tuple[Range, CachedReader | None]] = []
+        size, through_cache = self.block_size, partial(self._read, stream=None)
+        wrapped = {source: self._wrap(source) for source in {part.source for part in ranges}}
+        for part in ranges:
+            present, first = self.table.versions.get(part.source.key, ()), part.start
+            missing = part._replace(source=wrapped[part.source]) if self.shared else part
+            while first < part.stop:
+                index, stop = first // size, part.stop
+                if present:
+                    later = range(index + 1, -(-stop // size))
+                    edges = (at for at in later if (at in present) != (index in present))
+                    stop = min(stop, next(edges, later.stop) * size)
+                if index in present:
+                    parts.append((part.cut(first, stop), through_cache))
+                else:
+                    parts.append((missing.cut(first, stop), None))
+                first = stop
+        read_directly(parts, size, self.shared.window if self.shared else math.inf)
 
+    def _remove_born_before(self, moment: float) -> None:
+        def remove() -> None:
+            for block in self.table:
+                if (block.born if block.loaded else self.loader.clock()) < moment:
+                    self.table.remove(block)
 
-def _sweep(reference: "weakref.ref[BlockCache]") -> None:
-    while cache := reference():
-        cache.prune()
-        del cache
-        time.sleep(1)
+        self.loader.guard.run_or_defer(remove)
+        self.loader.guard.run_or_defer(partial(self.loader.arena.collect, 0))
+
+    def _expire(self, source: Source, indexes: range) -> None:
+        """Drop the stale ones among the blocks that are about to be read."""
+
+        def remove() -> None:
+            oldest = self.loader.clock() - self._max_staleness
+            for index in indexes:
+                block = self.table.get(source.key, index)
+                if block and block.loaded and block.born < oldest:
+                    self.table.remove(block)
+
+        self.loader.guard.run(remove)
+        self._sweeper.start()

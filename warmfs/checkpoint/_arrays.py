@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from warmfs._util.memory import prefer_huge_pages
+from warmfs._util.target import prefer_huge_pages
 from warmfs.checkpoint._layout import Shape
 from warmfs.checkpoint._types import Array
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmfs._core.read.vectored import Piece, read_pieces
+from warmfs._core.read.vectored import Extent, read_vectored
 from warmfs._util.checksums import CRCS
 from warmfs.checkpoint._arrays import allocate
 from warmfs.checkpoint._files import Files
@@ -205,13 +205,13 @@ def _run(
         if borrowed > len(scratch):
             size = borrowed if borrowed < scratch_bytes // 2 else max(borrowed, scratch_bytes)
             scratch = allocate([((size,), DTYPES["uint8"])])[0].data
-        pieces, at = [], 0
+        extents, at = [], 0
         for job in wave:
             out = job.out
             if out is None:
                 out, at = scratch[at : at + job.size], at + job.size
-            pieces.append(Piece(files.open(job.file), job.offset, out))
-        read_pieces(pieces, keep=keep, on_done=partial(_arrived, wave, pieces, advance))
+            extents.append(Extent(files.version(job.file), job.offset, out))
+        read_vectored(extents, keep=keep, on_done=partial(_arrived, wave, extents, advance))
 
 
 def _waves(jobs: Iterable[_Job], scratch_bytes: int) -> Iterator[tuple[list[_Job], int]]:
@@ -228,8 +228,8 @@ def _waves(jobs: Iterable[_Job], scratch_bytes: int) -> Iterator[tuple[list[_Job
         yield wave, borrowed
 
 
-def _arrived(wave: list[_Job], pieces: list[Piece], advance: Advance | None, index: int) -> None:
-    job, data = wave[index], pieces[index].out
+def _arrived(wave: list[_Job], extents: list[Extent], advance: Advance | None, index: int) -> None:
+    job, data = wave[index], extents[index].out
     if job.finish:
         job.finish(data)
     for check in job.checks:

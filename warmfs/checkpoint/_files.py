@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
+from warmfs._core.read.version import Version
 from warmfs._util.pool import Pool
 from warmfs.checkpoint._layout import CheckpointError, bad, describe
 from warmfs.errors import ChecksumError, FileChangedError, changed
@@ -40,6 +41,9 @@ class Files:
             _ = handle.size  # Settles its version.
             self._handles.setdefault(url, handle)
         return self._handles[url]
+
+    def version(self, url: str) -> Version:
+        return version_of(self.open(url))
 
     def opened(self) -> list[str]:
         return list(self._handles)
@@ -111,7 +115,7 @@ class Files:
 
     def verifier(self, url: str) -> Callable[[int, memoryview], None] | None:
         """Takes a whole file's bytes in order, and checks them against the store's checksum."""
-        verifier = version_of(self.open(url)).verifier()
+        verifier = self.version(url).verifier()
         return verifier.feed if verifier else None
 
     def has_checksum(self, url: str) -> bool:
@@ -158,7 +162,7 @@ class Files:
     def _drop_cached_bytes(self) -> None:
         """Bytes that were damaged on the way must not spoil the next attempt too."""
         for url in self.opened():
-            version_of(self.open(url)).discard()
+            self.version(url).discard()
 
     def _path(self, url: str) -> str:
         return url.partition("://")[2] if self._scheme else url

@@ -4,15 +4,18 @@ asyncio's default pool has a few threads per core, which would cap zarr at a han
 There is no event loop of our own, so there is none to hang after a fork.
 """
 
+import operator
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
+from errno import ECANCELED
 from functools import partial
 from typing import Any, Self
 
 from warmfs._core.read.slices import resolve
 from warmfs._core.read.version import Version
+from warmfs._core.requests.scheduler import run_quietly
 from warmfs._util.pool import Pool
-from warmfs.errors import ChecksumError
 from warmfs.front._fsspec.base import BaseFileSystem
 
 _pool = Pool("warmfs-async", 128)
@@ -52,29 +55,80 @@ def _twin(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
 
 
 class AsyncFile:
-    """What `open_async` returns. One task at a time may use it."""
+    """What `open_async` returns. One task at a time may use it.
+
+    A call that is cancelled cannot be stopped on its thread. So this object keeps the position,
+    and moves it only when a read has reached its caller.
+    """
 
     def __init__(self, file: Any) -> None:
         self._file = file
+        self._position = file.tell() if file.readable() else None
+        self._cancelled_write = False
+        self._in_use = threading.Lock()  # Perhaps by a call that was cancelled.
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("closed", "mode", "path", "seek", "size", "tell"):
+        if name not in ("closed", "mode", "path", "size"):
             raise AttributeError(f"an asynchronous file has no attribute {name!r}")
         return getattr(self._file, name)
 
+    def tell(self) -> Any:
+        return self._file.tell() if self._position is None or self.closed else self._position
+
+    def seek(self, loc: int, whence: int = 0) -> Any:
+        if self._position is None or self.closed or whence not in (0, 1, 2):
+            return self._file.seek(loc, whence)
+        position = operator.index(loc) + (self._size() if whence == 2 else whence * self._position)
+        if position < 0:
+            raise ValueError(f"negative seek position {position}")
+        self._position = position
+        return position
+
     async def read(self, length: int = -1) -> Any:
-        return await _run(partial(self._file.read, length))
+        position = self._position
+
+        def read() -> Any:
+            with self._in_use:
+                if position is not None:
+                    self._file.seek(position)
+                return self._file.read(length)
+
+        data = await _run(read)
+        self._position = (position or 0) + len(data)
+        return data
 
     async def write(self, data: Any) -> Any:
-        return await _run(partial(self._file.write, data))
+        """If this is cancelled, nobody can tell how much was written, so the file is discarded."""
+        import asyncio
+
+        self._check_no_write_was_cancelled()
+        try:
+            return await _run(partial(self._file.write, data))
+        except asyncio.CancelledError as error:
+            self._cancelled_write = True
+            _pool.start(partial(run_quietly, partial(self._file.__exit__, type(error), None, None)))
+            raise
+
+    def _check_no_write_was_cancelled(self) -> None:
+        if self._cancelled_write:
+            raise OSError(ECANCELED, "a write was cancelled, so the file has been discarded")
+
+    def _size(self) -> Any:
+        if hasattr(self._file, "size"):
+            return self._file.size
+        with self._in_use:  # A decompressor has to read to the end.
+            return self._file.seek(0, 2)
 
     async def close(self) -> None:
+        self._check_no_write_was_cancelled()
         await _run(self._file.close)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: Any) -> None:
+        if exception[0] is None:
+            self._check_no_write_was_cancelled()
         await _run(partial(self._file.__exit__, *exception))
 
 
@@ -132,14 +186,10 @@ class AsyncFace(BaseFileSystem):
             return None
         version = Version(store, known.stat, revision)
         start, end = resolve((start, end), version.size)
-        data = store.blocks.peek(version, start, end - start) if start < end else None
-        if data is None:
+        # A whole read of anything larger is verified as it is read, which may take a request.
+        if start == end or (end - start == version.size and not version.arrives_whole):
             return None
-        # The block may have come in for a partial read, which no checksum covers.
-        if len(data) == version.size and version.stat.checksum:
-            try:
-                version.verifier_for(version.stat.checksum).feed(0, data)
-            except ChecksumError:
-                return None
+        if (data := store.blocks.peek(version, start, end - start)) is None:
+            return None
         store.counters.stat_hits += 1
         return data

@@ -1,30 +1,32 @@
 """Telling warmfs what will be read: `prefetch`, and an iterator over many files."""
 
-import math
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from warmfs._core.read.slices import pin_for, read_slice, resolve, restarting
+from warmfs._core.read.opening import Opening
+from warmfs._core.read.slices import first_read, read_slice, resolve, restarting, try_slice
 from warmfs._core.read.version import Version
 from warmfs._core.runtime import runtime
 from warmfs._settings import MIB
 from warmfs._util.pool import Pool
-from warmfs.cache._admission import FIRST_USE_SHARE
-from warmfs.cache._fetch import Stream
+from warmfs.cache._arena import weight
+from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._shared import PREFETCH_SHARE, footprint, most_within
+from warmfs.cache._source import Range, Retention
+from warmfs.cache._stream import Stream
 from warmfs.front import _schemes
 
 Url = str | os.PathLike[str]
 U = TypeVar("U", bound=Url)
 Target = Url | tuple[Url, int | None, int | None]
-Range = tuple[Version, int, int]
 
 _FILES_IN_FLIGHT = 32
 # The iterator holds finished files outside the cache, so only small ones are read ahead whole.
 _MAX_HELD = 8 * MIB
+_WHOLE = (None, None)
 
 _coordinators = Pool("warmfs-prefetch", 8)
 _openers = Pool("warmfs-prefetch-open", _FILES_IN_FLIGHT)
@@ -110,13 +112,13 @@ class Prefetch:
         # Opening brings a file's first block, which has to fit beside the budget's share.
         ahead = (settings.max_bytes - room) // max(block, 1)
         with closing(_openers.map(self._open, targets, min(ahead, _FILES_IN_FLIGHT))) as opened:
-            for version, start, stop in filter(None, opened):
+            for version, start, stop, *_ in filter(None, opened):
                 if room <= 0 or self._future.done():
                     return
-                cost = footprint(stop - start, block) if shared else stop - start
+                cost = footprint(stop - start, block) if shared else weight(stop - start)
                 if cost > room:
                     stop = start + (most_within(room, block) if shared else room - room % block)
-                yield version, start, stop
+                yield Range(version, start, stop, None)
                 room -= cost
 
     def _open(self, target: Target) -> Range | None:
@@ -126,31 +128,32 @@ class Prefetch:
             if self._future.done() or not fs._store.blocks.enabled:
                 return None
             first = None if (start or 0) < 0 else (start or 0) + 1
-            found = pin_for(fs._store, *fs._locate(path), (start, first))
+            bounds = first_read((start, first))
+            version = Opening(fs._store, *fs._locate(path), Stream(), *bounds, Retention.KEEP).run()
         except Exception as error:  # One bad name must not keep the others cold.
             self._errors.append(error)
             return None
-        version = Version(found.store, found.stat, found.revision, keep=True)
-        return version, *resolve((start, end), version.size)
+        return Range(version, *resolve((start, end), version.size), None)
 
     def _warm(self, target: Range) -> int:
-        version, start, stop = target
+        version, start, stop, *_ = target
+        assert isinstance(version, Version)
         stream = Stream()
         self._streams.add(stream)
         try:
             if not self._future.done():
-                version.store.blocks.warm(version, start, stop, stream)
+                version.store.blocks.read_ranges([target], stream)
                 return stop - start
         except Exception as error:
             self._errors.append(error)
         finally:
-            stream.closed = True
+            stream.close()
             self._streams.discard(stream)
         return 0
 
     def _close_streams(self, future: "Future[int]") -> None:
         for stream in list(self._streams):
-            stream.closed = True
+            stream.close()
 
 
 def prefetch(
@@ -185,22 +188,16 @@ def iter_files(
 
     resolve_url = _Resolver(storage_options)
 
-    def read(url: U, limit: float) -> bytes | None:
+    def read_if_small(url: U) -> tuple[U, bytes | None]:
         fs, path = resolve_url(url)
-
-        def attempt() -> bytes | None:
-            version = pin_for(fs._store, *fs._locate(path), (None, None))
-            return read_slice(version, 0, version.size) if version.size <= limit else None
-
-        return restarting(attempt)
+        return url, restarting(try_slice, fs._store, *fs._locate(path), _WHOLE, _MAX_HELD)
 
     def iterate() -> Generator[tuple[U, bytes], None, None]:
-        with closing(
-            _readers.map(lambda url: (url, read(url, _MAX_HELD)), urls, in_flight)
-        ) as files:
-            for url, held in files:
-                content = read(url, math.inf) if held is None else held
-                assert content is not None
+        with closing(_readers.map(read_if_small, urls, in_flight)) as files:
+            for url, content in files:
+                if content is None:
+                    fs, path = resolve_url(url)
+                    content = read_slice(fs._store, *fs._locate(path), _WHOLE)
                 yield url, content
 
     return iterate()

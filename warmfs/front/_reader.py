@@ -1,85 +1,35 @@
-"""The file object for reading."""
+"""The engine's read handle, with what fsspec's files add to it."""
 
-import io
-import operator
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol
 
-from warmfs._core.read.opening import open_version
-from warmfs._core.read.parquet import ColumnReadAhead
-from warmfs._core.read.slices import RESTARTS
+from warmfs._core.read.file import Reader
 from warmfs._core.read.version import Version
-from warmfs.cache._fetch import Stream
-from warmfs.cache._readahead import ReadAhead
-from warmfs.cache._verify import Verifier
-from warmfs.errors import ChecksumError, FileChangedError
+from warmfs._core.store import Store
 from warmfs.plugins import FileStat
 
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
-    from warmfs.front._fsspec.base import BaseFileSystem
+class _FileSystem(Protocol):
+    _store: Store
 
-T = TypeVar("T")
+    def unstrip_protocol(self, name: str) -> str: ...
 
-# Lines and small sequential reads are cut from a private buffer, which costs a tenth of a trip
-# to the cache. It lies outside the budget, so it stays small.
-_BUFFER = 64 * 1024
-_SMALL_READ = 16 * 1024
-# With caching off, every refill is a request.
-_UNCACHED_BUFFER = 1024 * 1024
+    def _describe_version(self, version: Version) -> dict[str, Any]: ...
 
 
-class ReadFile(io.BufferedIOBase):
+class ReadFile(Reader):
     """One version of a file. Every read returns its bytes or raises `FileChangedError`.
 
     `pread` is safe from any number of threads; the methods that use the position are for one
     thread at a time. A handle survives fork and pickling.
     """
 
-    __slots__ = (
-        "_blocks", "_buffer", "_buffer_start", "_columns", "_next", "_position", "_seen", "_size",
-        "_stream", "_verifier", "_version",
-    )  # fmt: skip
+    __slots__ = ()
 
-    mode = "rb"
-
-    def __init__(self, fs: "BaseFileSystem", version: Version) -> None:
+    def __init__(
+        self, fs: _FileSystem, path: str, revision: str | None, stat: FileStat | None = None
+    ) -> None:
+        super().__init__(fs._store, path, revision, stat)
         self.fs = fs
-        self.path = self.name = version.stat.path
-        self._position = 0
-        self._seen = False
-        """The caller has had bytes or the size. Until then any version will do."""
-        self._version = version
-        self._bind(version)
-
-    def _bind(self, version: Version) -> None:
-        self._size = version.size
-        self._blocks = version.store.blocks
-        self._stream = Stream(ReadAhead(self._blocks.block_size))
-        self._verifier: Verifier | None = None
-        self._columns: ColumnReadAhead | None = None
-        self._buffer, self._buffer_start = b"", 0
-        self._next = 0
-        """Where the last read ended."""
-
-    @property
-    def size(self) -> int:
-        self._seen = True
-        return self._size
-
-    @property
-    def version(self) -> str:
-        """Give this to `open` as `if_version`, to replace exactly what was read."""
-        self._seen = True
-        version = self._version
-        if not version.size and version.stat.partial:  # Its reply may not have named one.
-            with suppress(FileNotFoundError):
-                current = version.store.stat(self.path, version.revision)
-                if not current.size:
-                    return current.version
-        return version.stat.version
 
     @property
     def details(self) -> dict[str, Any]:
@@ -97,135 +47,6 @@ class ReadFile(io.BufferedIOBase):
     def loc(self) -> int:
         return self._position
 
-    @property
-    def blocksize(self) -> int:
-        return self._blocks.block_size or _UNCACHED_BUFFER
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        self._check_open()
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        if whence or type(offset) is not int or offset < 0 or self._stream.closed:
-            self._check_open()
-            if whence not in (0, 1, 2):
-                raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
-            base = self.size if whence == 2 else self._position if whence else 0
-            offset = base + operator.index(offset)
-            if offset < 0:
-                raise ValueError(f"negative seek position {offset}")
-        self._position = offset
-        return offset
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        position = self._position
-        if type(size) is int and 0 < size <= _BUFFER:
-            low = position - self._buffer_start
-            if low >= 0 and low + size <= len(self._buffer):
-                self._position = self._next = position + size
-                return self._buffer[low : low + size]
-            if position != self._next:
-                # From the start of the file, bytes must pass the verifier.
-                data = self._blocks.peek(self._version, position, size) if position else None
-                if data is not None and not self._stream.closed:
-                    if self._verifier:
-                        self._verifier.feed(position, data)
-                    self._position = self._next = position + size
-                    self._seen = True
-                    return data
-            elif size <= _SMALL_READ:
-                data = self.read1(size)
-                return data + self.read(size - len(data)) if 0 < len(data) < size else data
-        count = -1 if size is None else operator.index(size)
-        data = self._read_at(position, count)
-        self._position = self._next = position + len(data)
-        return data
-
-    def read1(self, size: int | None = -1, /) -> bytes:
-        if size is not None and (size == 0 or size > _BUFFER):
-            return self.read(size)
-        low = self._fill()
-        data = self._buffer[low:] if size is None or size < 0 else self._buffer[low : low + size]
-        self._position = self._next = self._position + len(data)
-        return data
-
-    def readall(self) -> bytes:
-        return self.read()
-
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
-        with memoryview(buffer) as view:
-            if view.readonly:
-                raise TypeError("readinto() needs a writable buffer")
-            if not view.nbytes:
-                return len(self.read(0))
-            with view.cast("B") as out:
-                if len(out) <= _SMALL_READ:
-                    data = self.read(len(out))
-                    out[: len(data)] = data
-                    return len(data)
-                position = self._position
-                count = self._through_cache(
-                    position,
-                    len(out),
-                    lambda: self._blocks.read_into(
-                        self._version, position, out, self._stream, self._verifier
-                    ),
-                )
-        self._position = self._next = position + count
-        return count
-
-    def readinto1(self, buffer: "WriteableBuffer", /) -> int:
-        return self.readinto(buffer)
-
-    def peek(self, size: int = 0, /) -> bytes:
-        low = self._fill()
-        return self._buffer[low : low + max(size, io.DEFAULT_BUFFER_SIZE)]
-
-    def readline(self, size: int | None = -1, /) -> bytes:
-        low = self._position - self._buffer_start
-        if size == -1 and low >= 0 and (high := self._buffer.find(b"\n", low) + 1):
-            self._position = self._next = self._buffer_start + high
-            return self._buffer[low:high]
-        self._check_open()
-        parts = []
-        left = -1 if size is None else size
-        while left:
-            low = self._fill()
-            limit = len(self._buffer) if left < 0 else min(low + left, len(self._buffer))
-            newline = self._buffer.find(b"\n", low, limit) + 1
-            part = self._buffer[low : newline or limit]
-            parts.append(part)
-            self._position = self._next = self._position + len(part)
-            if newline or not part:
-                break
-            left -= len(part)
-        return b"".join(parts)
-
-    def pread(self, offset: int, size: int) -> bytes:
-        """`size` bytes from `offset`, or fewer at the end. Leaves the position alone."""
-        if offset < 0 or size < 0:
-            raise ValueError(f"offset and size must not be negative, got {offset} and {size}")
-
-        # Threads could race over a change of version, so here the version is settled first.
-        self._check_open()
-        self._seen = True
-        version = self._version
-        blocks = version.store.blocks
-        data = blocks.peek(version, offset, size) if size else b""
-        return blocks.read(version, offset, size) if data is None else data
-
-    def close(self) -> None:
-        # This may run in a finaliser, so it takes no lock.
-        self._stream.closed = True
-        self._buffer = b""
-        super().close()
-
     def __repr__(self) -> str:
         return f"<warmfs file {self.full_name!r} for reading>"
 
@@ -239,67 +60,9 @@ class ReadFile(io.BufferedIOBase):
         """fsspec's caching filesystems call this."""
         return self.pread(start, max(end - start, 0))
 
-    def _check_open(self) -> None:
-        if self._stream.closed:
-            raise ValueError("I/O operation on closed file")
 
-    def _fill(self) -> int:
-        """Make the buffer hold the position, unless that is at the end. Returns its index there."""
-        position = self._position
-        low = position - self._buffer_start
-        if 0 <= low < len(self._buffer):
-            return low
-        blocks = self._blocks
-        if blocks.enabled:  # Never into the next block, which may not be wanted.
-            count = min(_BUFFER, blocks.block_size - position % blocks.block_size)
-        else:
-            count = _BUFFER if self._version.store.local else _UNCACHED_BUFFER
-        self._buffer, self._buffer_start = self._read_at(position, count), position
-        return 0
-
-    def _read_at(self, position: int, count: int) -> bytes:
-        def read() -> bytes:
-            size = self._size if count < 0 else count
-            return self._blocks.read(self._version, position, size, self._stream, self._verifier)
-
-        return self._through_cache(position, self._size if count < 0 else count, read)
-
-    def _through_cache(self, position: int, count: int, read: Callable[[], T]) -> T:
-        """Run `read`, and again after a failure that the caller need not know about."""
-        self._check_open()
-        restarts = 0
-        while True:
-            version = self._version
-            self._blocks = version.store.blocks
-            if position == 0:
-                self._verifier = version.verifier()
-            elif position != self._next and self._size > ColumnReadAhead.MIN_SIZE:
-                self._columns = self._columns or ColumnReadAhead(version)
-                self._columns.observe(position, position + count, self._stream)
-            try:
-                result = read()
-            except ChecksumError:
-                if position or restarts == RESTARTS:
-                    raise
-            except FileChangedError:
-                if self._seen or restarts == RESTARTS:
-                    raise
-                fresh, stream = (
-                    open_version(version.store, self.path, version.revision),
-                    self._stream,
-                )
-                if not self._seen:  # A `pread` may have begun meanwhile.
-                    self._version = fresh
-                    self._bind(fresh)
-                    stream.closed = True
-            else:
-                self._seen |= count != 0
-                return result
-            restarts += 1
-
-
-def _reopen(fs: "BaseFileSystem", stat: FileStat, revision: str | None, position: int) -> ReadFile:
-    file = ReadFile(fs, Version(fs._store, stat, revision))
-    file._seen = True
+def _reopen(fs: _FileSystem, stat: FileStat, revision: str | None, position: int) -> ReadFile:
+    """Pickles name this function."""
+    file = ReadFile(fs, stat.path, revision, stat)
     file.seek(position)
     return file

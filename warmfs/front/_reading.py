@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from warmfs._core.read.opening import open_version
-from warmfs._core.read.slices import Bounds, read_slices
+from warmfs._core.read.slices import Bounds, read_slice, read_slices
 from warmfs._core.tree.namespace import bulk
 from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import check_call_options
@@ -19,8 +18,9 @@ class Reading(BaseFileSystem):
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
         """`content[start:end]`, of one version."""
-        check_call_options(kwargs)
-        return read_slices(self._store, *self._locate(path, kwargs), [(start, end)])[0]
+        if kwargs:
+            check_call_options(kwargs)
+        return read_slice(self._store, *self._locate(path, kwargs), (start, end))
 
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
@@ -53,7 +53,7 @@ class Reading(BaseFileSystem):
                 return error
 
         paths = list(dict.fromkeys(paths))
-        results = zip(paths, bulk.map(read, paths, _IN_FLIGHT), strict=True)
+        results = zip(paths, bulk.map_all(read, paths, _IN_FLIGHT), strict=True)
         return {name: data for name, data in results if on_error != "omit" or type(data) is bytes}
 
     def cat_ranges(
@@ -94,8 +94,10 @@ class Reading(BaseFileSystem):
             for index, data in zip(by_file[file], found, strict=True):
                 results[index] = data
 
-        for _ in map(read, by_file) if len(by_file) == 1 else bulk.map(read, by_file, _IN_FLIGHT):
-            pass
+        if len(by_file) == 1:
+            read(*by_file)
+        else:
+            bulk.map_all(read, list(by_file), _IN_FLIGHT)
         return results
 
     def map_region(self, path: Any) -> memoryview:
@@ -105,8 +107,8 @@ class Reading(BaseFileSystem):
             return store.call(store.backend.map_region, self._strip_protocol(path))
         return memoryview(self.cat_file(path))
 
-    def _open_reader(self, path: str, revision: str | None, first_read: int = 1) -> ReadFile:
-        return ReadFile(self, open_version(self._store, path, revision, 0, first_read))
+    def _open_reader(self, path: str, revision: str | None) -> ReadFile:
+        return ReadFile(self, path, revision)
 
 
 def _check_on_error(value: str, *allowed: str) -> None:

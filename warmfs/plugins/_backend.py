@@ -188,6 +188,8 @@ class Backend:
     """Paths are the operating system's own, so `os` functions understand them."""
     _files_hide_directories: ClassVar[bool] = False
     """Listings may leave out "p/q" while there is a file "p", as MinIO's do."""
+    _stat_may_add_checksum: bool = True
+    """A reply that brings a whole file may lack the checksum that `stat` has."""
     _read_only_reason: str = ""
     """If set, a write is refused with this message."""
 
@@ -197,6 +199,10 @@ class Backend:
     warmfs itself repeats every operation that raises `TransientError`, except those of a
     `Writer`.
     """
+
+    def _probable_md5(self, stat: FileStat) -> str | None:
+        """The file's MD5 in hex, if its version is usually that. A mismatch proves nothing."""
+        return None
 
     def endpoint(self) -> str:
         """Names the store. A write through one instance invalidates all that share its name."""

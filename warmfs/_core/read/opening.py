@@ -1,27 +1,207 @@
-"""The request that opens a cold file: it asks for bytes, and learns the version from the reply."""
+"""Opening a file: finding out which version is current.
 
-import threading
-from contextlib import ExitStack
+Where the store must be asked, the request is a read, whose reply names the version. That saves a
+round trip, and for a small file it is the whole job.
+"""
+
 from errno import EISDIR
-from functools import partial
-from queue import SimpleQueue
 
-from warmfs._core.read.version import Version, split_key
+from warmfs._core.read.verify import SmallFile
+from warmfs._core.read.version import Version
 from warmfs._core.records import StatEntry
 from warmfs._core.requests.download import Download
-from warmfs._core.requests.limiter import MAX_LEVEL
+from warmfs._core.requests.limiter import INITIAL_LIMIT
 from warmfs._core.store import Store
 from warmfs._settings import MIB
 from warmfs._util.checksums import Bytes
-from warmfs.cache._source import Receiver, Urgency
+from warmfs._util.latch import Latch
+from warmfs._util.reentry import is_reentered
+from warmfs.cache._blocks import SUB_BLOCK_PREFIX
+from warmfs.cache._policies.readahead import largest_window
+from warmfs.cache._request import Request
+from warmfs.cache._shared import Publisher
+from warmfs.cache._source import Priority, Receiver, Retention
+from warmfs.cache._stream import Stream
 from warmfs.errors import os_error
 from warmfs.plugins import Backend, FileStat, ReadRequest
 
 MAX_FIRST_READ = 2 * MIB
 """The rest of a larger read goes in parallel, once the size is known."""
 
-
 _BEYOND_ANY_END = 1 << 62
+
+
+def open_version(store: Store, path: str, revision: str | None) -> Version:
+    """The current version of a file, without any of its bytes."""
+    return Opening(store, path, revision, Stream(), -1, 0).run()
+
+
+class Opening:
+    """Finds the current version of a file, of which `stream` is about to read `start` to `stop`.
+
+    A negative `start` asks for no bytes. With `take_small`, a small file that the opening request
+    brings is left in `content`, and counts as read.
+    """
+
+    __slots__ = (
+        "_answered", "_download", "_error", "_path", "_publisher", "_request", "_retention",
+        "_revision", "_small", "_start", "_stop", "_store", "_stream", "_take_small", "_version",
+        "content",
+    )  # fmt: skip
+
+    _download: Download
+
+    def __init__(
+        self,
+        store: Store,
+        path: str,
+        revision: str | None,
+        stream: Stream,
+        start: int,
+        stop: int,
+        retention: Retention = Retention.NORMAL,
+        take_small: bool = False,
+    ) -> None:
+        self._store, self._path, self._revision, self._stream = store, path, revision, stream
+        self._start, self._stop = start, stop
+        self._retention, self._take_small = retention, take_small
+        self.content: bytes | None = None
+        self._version: Version | None = None
+        # What the opening request fills, once its reply has told the size.
+        self._small: SmallFile | None = None
+        self._request: Request | None = None
+        self._publisher: Publisher | None = None
+        # If it runs on another thread.
+        self._answered: Latch | None = None
+        self._error: BaseException | None = None
+
+    def run(self) -> Version:
+        store, revision = self._store, self._revision
+        if store.local:
+            stat = store.call(_probe, store.backend, self._path, revision)
+            store.note_current(stat, revision)
+        else:
+            stat = store.lookup(self._path, revision, self._suffices, self._ask, opening=True)
+        if stat.is_dir:
+            raise os_error(EISDIR, self._path)
+        return self._version or Version(store, stat, revision, self._retention)
+
+    def _suffices(self, entry: StatEntry) -> bool:
+        """A file that one request brings whole is better read afresh than by an old stat."""
+        blocks = self._store.blocks
+        if entry.opened or not blocks.enabled:
+            return True
+        first_read = max(min(self._stop - self._start, MAX_FIRST_READ), blocks.block_size)
+        return entry.stat.size > first_read or blocks.has(Version(self._store, entry.stat))
+
+    def _ask(self, earlier: StatEntry | None) -> FileStat:
+        store, start = self._store, self._start
+        blocks, file = store.blocks, store.file_key(self._path)
+        keys = blocks.table.keys_of(file)
+        mine = (store.identity, SUB_BLOCK_PREFIX + store.identity)
+        # What is cached is probably still good, and must not be downloaded again.
+        cached = keys and any(key.startswith(mine) for key in keys)
+        if blocks.enabled and start >= 0 and not cached and not is_reentered():
+            stop = min(self._stop, start + MAX_FIRST_READ)
+            if not blocks.shared:
+                return store.waiting(self._read_first, stop)
+            likely = Version(store, earlier.stat) if earlier else None
+            with blocks.shared.reserve(file, start, stop, likely) as free:
+                if free:
+                    return store.waiting(self._read_first, stop)
+        return store.request(store.backend.stat, self._path, self._revision)
+
+    def _read_first(self, stop: int) -> FileStat:
+        store, size = self._store, self._store.blocks.block_size
+        start, stop = self._start - self._start % size, -(-stop // size) * size
+        request = ReadRequest(self._path, start, stop, None, self._revision)
+        self._download = Download(store, request, None, self._on_stat)
+        # Handing a request to another thread and back costs CPU that a small file notices. That
+        # is paid if the backend might stay stuck after a hedge has won, and if the store is
+        # throttling, when it is the number of threads that spares it.
+        if store.backend._leaves_unwanted_reads and store.scheduler.limiter.limit >= INITIAL_LIMIT:
+            self._fetch()
+        else:
+            self._answered = Latch()
+            store.scheduler.start(self._fetch_for_caller, Priority.WAITING)
+            self._answered.wait()
+            try:
+                if self._error:
+                    raise self._error
+            finally:
+                self._error = None  # Its traceback holds this object.
+        assert self._version
+        return self._version.stat
+
+    def _fetch_for_caller(self) -> None:
+        assert self._answered
+        try:
+            self._fetch()
+        except BaseException as error:
+            self._error = error
+        self._answered.set()
+
+    def _fetch(self) -> None:
+        failure = None
+        try:
+            try:
+                self._download.run()
+                if self._small:
+                    self._small.finish()
+            except OSError as error:
+                # An error after the reply is the blocks', and their reader may try again.
+                failure = error
+                if self._version is None or self._small or isinstance(error, TimeoutError):
+                    raise
+            finally:
+                if self._publisher:
+                    self._publisher.close()
+                if self._request:
+                    self._request.end(failure)
+                del failure, self._download
+                self._small = None
+        except BaseException:
+            if self._request:
+                self._request.stopped = True
+            self._store.blocks.recover()
+            raise
+
+    def _on_stat(self, stat: FileStat) -> Receiver | None:
+        store, asked = self._store, self._download.request
+        version = self._version = Version(store, stat, self._revision, self._retention)
+        start, stop = asked.start, min(asked.stop, stat.size)
+        if start >= stop:
+            return None
+        if stop - start == stat.size and version.arrives_whole:
+            self._small = SmallFile(store, stat, self._revision, self._on_small_file)
+            self._small.download = self._download
+            return self._small
+        blocks = store.blocks
+        receiver: Receiver | None = blocks.adopt(version, start, stop, self._stream)
+        if not isinstance(receiver, Request):
+            return None
+        self._request, receiver.started = receiver, True
+        end = min(self._stop, stat.size)
+        if stop < end <= self._start + blocks.table.max_bytes and receiver.target.stop == stop:
+            end = min(end, stop + largest_window(version.concurrency))
+            blocks.request(version, [(stop, end)], Priority.UPCOMING, self._stream)
+        if blocks.shared and self._retention is not Retention.DROP:
+            # Other processes are held back until the answer, and should then find the blocks.
+            self._publisher = blocks.shared.publisher(version, start, stop, receiver)
+            return self._publisher
+        if self._answered:
+            self._answered.set()
+        return receiver
+
+    def _on_small_file(self, data: bytearray) -> None:
+        assert self._version
+        if self._retention is not Retention.DROP:
+            reader = None if self._take_small else self._stream
+            self._store.blocks.insert(self._version, data, reader)
+        if self._take_small:
+            self.content = bytes(data)
+        if self._answered:
+            self._answered.set()
 
 
 class _Probe:
@@ -35,130 +215,8 @@ class _Probe:
         raise AssertionError("bytes from beyond the end of a file")
 
 
-def probe(backend: Backend, path: str, revision: str | None) -> FileStat:
+def _probe(backend: Backend, path: str, revision: str | None) -> FileStat:
     """Read nothing. Unlike a stat, that takes the right to read, and makes NFS ask its server."""
     sink = _Probe()
     backend.read(ReadRequest(path, _BEYOND_ANY_END, _BEYOND_ANY_END + 1, None, revision), sink)
     return sink.stat
-
-
-def open_version(
-    store: Store, path: str, revision: str | None, start: int = 0, stop: int = 1
-) -> Version:
-    """The current version of a file of which that range is likely to be read first.
-
-    Where the store must be asked and nothing is cached, the request brings those bytes too,
-    unless `start` is negative.
-    """
-    if store.local:
-        stat = store.call(probe, store.backend, path, revision)
-        store.note_current(stat, revision)
-    else:
-        stat = store.lookup(
-            path,
-            revision,
-            partial(_can_open, store, stop - start),
-            partial(_ask_to_open, store, path, revision, start, stop),
-            opening=True,
-        )
-    if stat.is_dir:
-        raise os_error(EISDIR, path)
-    return Version(store, stat, revision)
-
-
-def _can_open(store: Store, first_read: int, known: StatEntry) -> bool:
-    """A file that one request brings whole is better read afresh than by an old stat."""
-    blocks = store.blocks
-    if known.opened or not blocks.enabled:
-        return True
-    small = known.stat.size <= max(min(first_read, MAX_FIRST_READ), blocks.block_size)
-    return not small or blocks.has(Version(store, known.stat))
-
-
-def _ask_to_open(
-    store: Store, path: str, revision: str | None, start: int, stop: int, earlier: StatEntry | None
-) -> FileStat:
-    blocks = store.blocks
-    keys = blocks.table.keys_of(store.file_key(path))
-    cached = any(split_key(key)[0] == store.identity for key in keys)
-    if blocks.enabled and start >= 0 and not cached:
-        if not blocks.shared:
-            return store.waiting(read_first, store, path, revision, start, stop)
-        stop = min(stop, start + MAX_FIRST_READ)
-        likely = Version(store, earlier.stat) if earlier else None
-        with blocks.shared.reserve(store.file_key(path), start, stop, likely) as free:
-            if free:
-                return store.waiting(read_first, store, path, revision, start, stop)
-    # What is cached is probably still good, and must not be downloaded again.
-    return store.call(store.backend.stat, path, revision)
-
-
-def read_first(store: Store, path: str, revision: str | None, start: int, stop: int) -> FileStat:
-    """Say which version is current, as soon as its bytes from `start` are on their way."""
-    size, stop = store.blocks.block_size, min(stop, start + MAX_FIRST_READ)
-    request = ReadRequest(path, start - start % size, -(-stop // size) * size, None, revision)
-    read = _FirstRead(store, request)
-    if _suits_this_thread(store, stop - start):
-        read.run()
-    else:
-        store.link.start(read.run, Urgency.NEEDED)
-    return read.answer()
-
-
-def _suits_this_thread(store: Store, size: int) -> bool:
-    """Handing a request to another thread and back costs CPU that a small file notices.
-
-    That is paid where the caller must be free to leave: at Ctrl-C, when a hedge wins, or to ask
-    for the rest of a large file. And where the pool's size is what spares a throttling store.
-    """
-    return (
-        store.backend._leaves_unwanted_reads
-        and store.link.pacer.level == MAX_LEVEL
-        # A data set's files are alike, so the last says whether one request will bring it all.
-        and (size <= store.blocks.block_size or 0 < store.last_opened_size <= size)
-        and threading.get_ident() != threading.main_thread().ident
-    )
-
-
-class _FirstRead:
-    __slots__ = ("_answered", "_error", "_request", "_stat", "_store")
-
-    def __init__(self, store: Store, request: ReadRequest) -> None:
-        self._store, self._request = store, request
-        self._stat: FileStat | None = None
-        self._error: BaseException | None = None
-        self._answered: SimpleQueue[None] = SimpleQueue()
-
-    def run(self) -> None:
-        store = self._store
-        try:
-            with ExitStack() as scope:
-                adopt = partial(self._adopt, scope)
-                Download(
-                    store.backend, store.link, store.counters, self._request, None, adopt
-                ).run()
-        except BaseException as error:
-            # Later errors are the blocks', and a reader may try again, unless its time is up.
-            if self._stat is None or isinstance(error, TimeoutError):
-                self._error = error
-        self._answered.put(None)
-
-    def answer(self) -> FileStat:
-        self._answered.get()
-        if self._error is None:
-            assert self._stat
-            return self._stat
-        try:
-            raise self._error
-        finally:
-            self._error = None  # Its traceback holds this object.
-
-    def _adopt(self, scope: ExitStack, stat: FileStat) -> Receiver:
-        blocks, request = self._store.blocks, self._request
-        version, stop = Version(self._store, stat, request.revision), min(request.stop, stat.size)
-        receiver = scope.enter_context(blocks.adopt(version, request.start, stop))
-        self._stat, self._store.last_opened_size = stat, stat.size
-        # Other processes are held back until the answer, and should then find the blocks.
-        if not blocks.shared:
-            self._answered.put(None)
-        return receiver

@@ -4,37 +4,38 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from warmfs._core.read.opening import open_version
+from warmfs._core.read.opening import MAX_FIRST_READ, Opening, open_version
 from warmfs._core.read.version import Version
 from warmfs._core.store import Store
-from warmfs.cache._fetch import Stream
-from warmfs.cache._gather import Span
-from warmfs.cache._readahead import MAX_WINDOW
-from warmfs.cache._source import Urgency
+from warmfs.cache._policies.ranges import merge
+from warmfs.cache._policies.readahead import largest_window
+from warmfs.cache._source import Priority, Range
+from warmfs.cache._stream import Stream
 from warmfs.errors import ChecksumError, FileChangedError
 
 T = TypeVar("T")
 
 Bounds = tuple[int | None, int | None]
+"""The ends of a Python slice."""
 
-# Nothing has reached the caller yet, so a read that meets an overwrite or a flipped bit can
-# simply start again. A few times is enough to tell bad luck from a file that stays damaged.
 RESTARTS = 3
+"""Before anything has reached the caller, a read that meets an overwrite or a flipped bit can
+simply start again. A few times is enough to tell bad luck from a file that stays damaged."""
 
 
-def restarting(read: Callable[[], T]) -> T:
+def restarting(read: Callable[..., T], *arguments: object) -> T:
     for _ in range(RESTARTS):
         try:
-            return read()
+            return read(*arguments)
         except (FileChangedError, ChecksumError):
             continue
-    return read()
+    return read(*arguments)
 
 
-def pin_for(store: Store, path: str, revision: str | None, bounds: Bounds) -> Version:
-    start, end = bounds[0] or 0, bounds[1]
-    stop = sys.maxsize if end is None or end < 0 else max(end, start + 1)
-    return open_version(store, path, revision, min(start, sys.maxsize >> 1), stop)
+def first_read(bounds: Bounds) -> tuple[int, int]:
+    """The range to give an `Opening`. Its start is negative if that depends on the size."""
+    start, end = min(bounds[0] or 0, sys.maxsize >> 1), bounds[1]
+    return start, sys.maxsize if end is None or end < 0 else max(end, start + 1)
 
 
 def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
@@ -43,70 +44,91 @@ def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
     return start, max(start, stop)
 
 
-def read_slice(version: Version, start: int, stop: int) -> bytes:
-    verifier = version.verifier() if start == 0 and stop == version.size else None
-    return version.store.blocks.read(version, start, stop - start, None, verifier)
+def read_slice(store: Store, path: str, revision: str | None, bounds: Bounds) -> bytes:
+    """A slice of the current version."""
+    data = restarting(try_slice, store, path, revision, bounds, sys.maxsize)
+    assert data is not None
+    return data
+
+
+def try_slice(
+    store: Store, path: str, revision: str | None, bounds: Bounds, limit: int
+) -> bytes | None:
+    """As `read_slice`, without restarts. A slice of more than `limit` bytes gives None."""
+    stream = Stream()
+    try:
+        start, stop = first_read(bounds)
+        if stop - start > limit:  # It may never be read, so only one request is made for it.
+            stop = start + MAX_FIRST_READ
+        opening = Opening(store, path, revision, stream, start, stop, take_small=True)
+        version = opening.run()
+        if opening.content is not None:
+            data = opening.content[bounds[0] : bounds[1]]
+            store.counters.bytes_served += len(data)
+            return data
+        start, stop = resolve(bounds, version.size)
+        return _read(version, start, stop, stream) if stop - start <= limit else None
+    finally:
+        stream.close()
 
 
 def read_slices(
     store: Store, path: str, revision: str | None, slices: Sequence[Bounds]
 ) -> list[bytes]:
     """The slices, all of one version. Their requests merge and overlap."""
+    if len(slices) == 1:
+        return [read_slice(store, path, revision, slices[0])]
 
     def read() -> list[bytes]:
-        if len(slices) == 1:
-            version = pin_for(store, path, revision, slices[0])
-            return [read_slice(version, *resolve(slices[0], version.size))]
-        version = open_version(store, path, revision, start=-1)
+        version = open_version(store, path, revision)
         ranges = [resolve(bounds, version.size) for bounds in slices]
         if store.blocks.enabled:
-            found = {span: read_slice(version, *span) for span in requested_ahead(version, ranges)}
+            found = {each: _read(version, *each) for each in prefetching(version, ranges)}
         else:
             found = _read_uncached(version, ranges)
-        return [found[span] for span in ranges]
+        return [found[each] for each in ranges]
 
     return restarting(read)
+
+
+def _read(version: Version, start: int, stop: int, stream: Stream | None = None) -> bytes:
+    verifier = version.verifier() if stop - start == version.size else None
+    return version.read(start, stop - start, stream, verifier)
 
 
 def _read_uncached(
     version: Version, ranges: Iterable[tuple[int, int]]
 ) -> dict[tuple[int, int], bytes]:
-    spans = [Span(version, a, memoryview(bytearray(b - a))) for a, b in sorted(set(ranges))]
-    for _ in version.store.blocks.gather(spans):
-        pass
-    return {(span.start, span.stop): span.out.tobytes() for span in spans}
+    buffers = {(start, stop): bytearray(stop - start) for start, stop in sorted(set(ranges))}
+    whole = (0, version.size)
+    version.store.blocks.read_ranges(
+        [
+            Range(version, *each, memoryview(out), version.verifier() if each == whole else None)
+            for each, out in buffers.items()
+        ],
+        cache=False,
+    )
+    return {each: bytes(buffers.pop(each)) for each in list(buffers)}
 
 
-def merge(ranges: Iterable[tuple[int, int]], block_size: int) -> list[tuple[int, int]]:
-    """Sorted ranges, joined wherever no whole block lies between them, up to half a window."""
-    merged: list[tuple[int, int]] = []
-    for start, stop in ranges:
-        if start >= stop:
-            continue
-        if merged:
-            first, last = merged[-1]
-            adjacent = start // block_size <= -(-last // block_size)
-            if adjacent and stop - first <= MAX_WINDOW // 2:
-                merged[-1] = (first, max(last, stop))
-                continue
-        merged.append((start, stop))
-    return merged
-
-
-def requested_ahead(
-    version: Version, ranges: Iterable[tuple[int, int]]
-) -> Iterator[tuple[int, int]]:
+def prefetching(version: Version, ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     """The distinct ranges in file order, while the blocks of those to come are fetched."""
     blocks, stream, ordered = version.store.blocks, Stream(), sorted(set(ranges))
-    waiting = merge(ordered, blocks.block_size)[::-1]
+    # In steps, so that a step which finds no room can be tried again when some has been read.
+    step = largest_window(version.concurrency) // 2
+    waiting = [
+        (offset, min(offset + step, stop))
+        for start, stop in merge(ordered, blocks.block_size)
+        for offset in range(start, stop, step)
+    ][::-1]
     try:
-        for span in ordered:
+        for current in ordered:
             while waiting:
                 start, stop = waiting[-1]
-                start, stop = max(start, span[0]), min(stop, start + MAX_WINDOW)
-                if not blocks.request(version, start, stop, stream, Urgency.WANTED):
+                rest = [(max(start, current[0]), stop)]
+                if not blocks.prefetch(version, rest, Priority.UPCOMING, stream):
                     break
                 waiting.pop()
-            yield span
+            yield current
     finally:
-        stream.closed = True
+        stream.close()

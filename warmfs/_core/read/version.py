@@ -1,125 +1,114 @@
-"""One version of a file in a store, as the block cache reads it."""
+"""One version of a file in a store: the source that the block cache reads from."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
+from warmfs._core.read.verify import SMALL_FILE, SmallFile, Verifier
 from warmfs._core.requests.download import Download
 from warmfs._core.store import Store
-from warmfs._util.checksums import CRCS, Bytes
-from warmfs.cache._slivers import unsliced
-from warmfs.cache._source import Receiver, Source, Urgency
-from warmfs.cache._table import Block
-from warmfs.cache._verify import Verifier
-from warmfs.errors import ChecksumError, FileChangedError, changed
-from warmfs.plugins import Checksum, FileStat, ReadRequest
-
-
-def split_key(key: str) -> tuple[str, str]:
-    """Of a cached block's key: who fetched it, and which content it is."""
-    identity, _, content = unsliced(key).partition(":")
-    return identity, content
+from warmfs._util.reentry import entry_point, is_reentered, outside_entry_point
+from warmfs._util.target import new_bytes
+from warmfs.cache._source import Priority, Range, Receiver, Retention, Source, pass_on
+from warmfs.cache._stream import Stream
+from warmfs.errors import FileChangedError, changed
+from warmfs.plugins import FileStat, ReadRequest
 
 
 class Version(Source):
     __slots__ = ("revision", "stat", "store")
 
-    size: int
-
     def __init__(
-        self, store: Store, stat: FileStat, revision: str | None = None, keep: bool = False
+        self,
+        store: Store,
+        stat: FileStat,
+        revision: str | None = None,
+        retention: Retention = Retention.NORMAL,
     ) -> None:
+        file = store.file_key(stat.path)
         # The identity is part of the key: bytes go only to the credentials that fetched them.
-        version = f"{store.identity}:{stat.size}:{stat.version}"
-        super().__init__(store.file_key(stat.path), version, stat.size, store.counters, keep)
+        key = f"{store.identity}:{stat.size}:{stat.version}\0{file}"
+        super().__init__(file, key, stat.size, store.counters, retention)
         self.store = store
         self.stat = stat
         self.revision = revision
 
-    def fetch(self, start: int, stop: int, receiver: Receiver) -> None:
-        store, path = self.store, self.stat.path
-        request = ReadRequest(path, start, stop, self.stat.version, self.revision)
-        try:
-            Download(store.backend, store.link, self.counters, request, receiver).run()
-        except (FileChangedError, FileNotFoundError) as error:
-            store.forget(path, self.revision)  # So that opening it again works.
-            if isinstance(error, FileChangedError):
-                raise
-            raise changed(path) from error
+    def read(
+        self, start: int, size: int, stream: Stream | None = None, verifier: Verifier | None = None
+    ) -> bytes:
+        """`size` bytes from `start`, or fewer at the end of the file."""
+        size = min(size, self.size - start)
+        if size <= 0:
+            return b""
+        return new_bytes(size, partial(self.read_into, start, stream=stream, verifier=verifier))
 
-    def schedule(self, job: Callable[[], object], urgency: Urgency) -> None:
-        if self.store.local and urgency is Urgency.NEEDED:
-            job()  # Handing over to a thread would take longer than the read.
-        else:
-            self.store.link.start(job, urgency)
+    def read_into(
+        self,
+        start: int,
+        out: memoryview,
+        stream: Stream | None = None,
+        verifier: Verifier | None = None,
+    ) -> int:
+        """Fill `out` from `start`, and return the count, which is short only at the file's end."""
+        count = max(min(len(out), self.size - start), 0)
+        if count:
+            part = Range(self, start, start + count, out[:count], verifier)
+            self.store.blocks.read_ranges([part], stream)
+        return count
+
+    @property
+    def arrives_whole(self) -> bool:
+        """Whether every request brings the whole file, which is then verified on arrival."""
+        store = self.store
+        if self.size > SMALL_FILE or store.local:
+            return False
+        blocks = store.blocks
+        return blocks.enabled and self.size <= blocks.block_size
 
     def verifier(self) -> Verifier | None:
-        """For a read from the first byte. None if the store has no checksum to offer."""
-        if self.stat.checksum:
-            return self.verifier_for(self.stat.checksum)
-        first_block = self.store.blocks.block_size
-        if self.stat.partial and self.size > first_block:
-            return _LateVerifier(self, first_block)
+        """For a read from the first byte. None if there is nothing left to check."""
+        if self.stat.checksum or (self.stat.partial and not self.arrives_whole):
+            return Verifier(self.store, self.stat, self.revision, self.discard)
         return None
 
-    def verifier_for(self, checksum: Checksum) -> Verifier:
-        return Verifier(CRCS[checksum.algorithm], self.size, partial(self.check, checksum))
-
+    @entry_point
     def discard(self) -> None:
         """Drop all that is cached of this version, which may be damaged."""
         blocks = self.store.blocks
-        if blocks.shared:
+        if blocks.shared and not is_reentered():
             blocks.shared.discard(self)
-        blocks.remove_file(self.file, unless=lambda key: unsliced(key) != self.key)
-        self.store.forget(self.stat.path, self.revision)
+        blocks.remove_file(self.file, unless=lambda key: not key.endswith(self.key))
+        outside_entry_point(self.store.forget, self.stat.path, self.revision)
 
-    def check(self, expected: Checksum, value: int) -> None:
-        if value == expected.value:
-            return
-        self.counters.checksum_failures += 1
-        self.discard()
-        raise ChecksumError(
-            f"{self.stat.path!r} arrived damaged: its {expected.algorithm} is {value:08x}, and the "
-            f"store says {expected.value:08x}"
-        )
+    # What the cache calls.
 
+    @property
+    def concurrency(self) -> int:
+        return self.store.scheduler.limiter.ceiling
 
-class _LateVerifier(Verifier):
-    """For a store whose ranged replies carry no checksum.
+    @property
+    def timeout(self) -> float:
+        return self.store.backend.retry.deadline
 
-    Asking for it costs a request, which a look at a file's header should not pay. So every
-    algorithm is followed until the reader has left the first block.
-    """
+    def fetch(self, receiver: Receiver, priority: Priority) -> None:
+        store, stat, target = self.store, self.stat, receiver.target
+        whole = target.stop - target.filled == self.size <= SMALL_FILE and not store.local
+        try:
+            if whole or self.arrives_whole:
+                deliver = partial(pass_on, receiver, 0)
+                SmallFile(store, stat, self.revision, deliver, receiver).fetch()
+            else:
+                bounds = (target.filled, target.stop)
+                request = ReadRequest(stat.path, *bounds, stat.version, self.revision)
+                Download(store, request, receiver).run()
+        except (FileChangedError, FileNotFoundError) as error:
+            # So that opening it again works.
+            outside_entry_point(store.forget, stat.path, self.revision)
+            if isinstance(error, FileChangedError):
+                raise
+            raise changed(stat.path) from error
 
-    __slots__ = ("_candidates", "_expected", "_first_block", "_version")
-
-    def __init__(self, version: Version, first_block: int) -> None:
-        super().__init__(CRCS["crc32c"], version.size, self._check)
-        self._version = version
-        self._first_block: int | None = first_block
-        self._expected: Checksum | None = None
-        self._candidates = [Verifier(crc, version.size, self._check) for crc in CRCS.values()]
-
-    def feed(self, start: int, data: Bytes, known_crc: int | None = None) -> None:
-        for candidate in self._following(start, len(data)):
-            candidate.feed(start, data, known_crc if candidate.crc is self.crc else None)
-
-    def feed_block(self, start: int, block: Block) -> None:
-        for candidate in self._following(start, block.size):
-            candidate.feed_block(start, block)
-
-    def _following(self, start: int, size: int) -> list[Verifier]:
-        limit, version = self._first_block, self._version
-        if limit is not None and start + size > limit and start <= self._candidates[0].offset:
-            with suppress(FileNotFoundError):
-                stat = version.store.stat(version.stat.path, version.revision, complete=True)
-                if stat.version == version.stat.version:
-                    self._expected = stat.checksum
-            crc = CRCS[self._expected.algorithm] if self._expected else None
-            self._first_block = None
-            self._candidates = [each for each in self._candidates if each.crc is crc]
-        return self._candidates
-
-    def _check(self, value: int) -> None:
-        assert self._expected
-        self._version.check(self._expected, value)
+    def schedule(self, job: Callable[[], object], priority: Priority) -> None:
+        if self.store.local and priority is Priority.WAITING:
+            job()  # Handing over to a thread would take longer than the read.
+        else:
+            self.store.scheduler.start(job, priority)

@@ -1,19 +1,20 @@
 """One range of one version, brought in whatever the network does: resumed, retried and hedged."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 
-from warmfs._core.requests.limiter import SLOW_SECONDS
-from warmfs._core.requests.scheduler import Link
-from warmfs._stats import Counters
+from warmfs._core.requests.limiter import MIN_SAMPLE_BYTES, SLOW_SECONDS, Sample
+from warmfs._core.requests.scheduler import run_quietly
+from warmfs._core.store import Store
 from warmfs._util.checksums import Bytes
-from warmfs._util.memory import Loan
+from warmfs._util.target import Target
 from warmfs.cache._source import Cancelled, Receiver
 from warmfs.errors import TransientError, changed
-from warmfs.plugins import Backend, Capability, FileStat, ReadRequest
+from warmfs.plugins import FileStat, ReadRequest
 
 _log = logging.getLogger("warmfs.retry")
 
@@ -21,190 +22,235 @@ _MAX_HEDGES = 3
 
 
 class Download:
-    """Any number of attempts feed one receiver, which gets each byte once and in order.
+    """Any number of attempts fill one receiver's target, which takes each byte once.
 
-    Without a `receiver`, the first attempt to be answered settles the version, and `on_stat`
-    supplies the receiver. After `run` has ended, the receiver is never called again.
+    This is where every reply's version is compared with the pinned one, so that a backend which
+    ignores `request.version` cannot splice two versions together.
     """
+
+    __slots__ = (
+        "_attempts", "_closed", "_hedges", "_idle", "_lock", "_on_stat", "_seen", "receiver",
+        "request", "stat", "store", "version",
+    )  # fmt: skip
 
     def __init__(
         self,
-        backend: Backend,
-        link: Link,
-        counters: Counters,
+        store: Store,
         request: ReadRequest,
         receiver: Receiver | None = None,
-        on_stat: Callable[[FileStat], Receiver] | None = None,
+        on_stat: Callable[[FileStat], Receiver | None] | None = None,
     ) -> None:
-        self._backend, self._link, self.counters = backend, link, counters
-        self._request, self._on_stat = request, on_stat
-        self.lock = threading.Lock()  # Guards the five fields below, and calls to the receiver.
-        self.receiver = receiver
+        """Without a `receiver`, the first attempt to be answered settles the version.
+
+        `on_stat` then supplies the receiver, or None if no bytes are wanted.
+        """
+        self.store, self.request, self.receiver, self._on_stat = store, request, receiver, on_stat
         self.version = request.version
-        self.position, self.stop = request.start, request.stop
-        self.closed = False
+        self.stat: FileStat | None = None
+        """What the latest reply said of the file."""
+        self._lock = threading.Lock()  # Keeps two attempts from both calling `on_stat`.
+        self._closed = False
         self._attempts: list[_Attempt] = []
         self._hedges = 0
-        # Only silence counts against the deadline, so that a slow link still finishes.
-        self._progress = (self.position, time.monotonic())
+        self._seen, self._idle = request.start, 0.0
+
+    @property
+    def position(self) -> int:
+        return self.receiver.target.filled if self.receiver else self.request.start
 
     @property
     def wanted(self) -> bool:
-        unfinished = self.receiver is None or (self.position < self.stop and self.receiver.wanted)
-        return unfinished and not self.closed
+        if self._closed or (receiver := self.receiver) is None:
+            return not self._closed
+        target = receiver.target
+        return target.filled < target.stop and not target.closed and receiver.wanted
 
     @property
     def overdue(self) -> bool:
-        position, since = self._progress
-        return position == self.position and time.monotonic() - since > self._backend.retry.deadline
+        """The built-in backends keep to the deadline themselves. Others are told to give up."""
+        backend = self.store.backend
+        return self._idle > backend.retry.deadline and not backend._leaves_unwanted_reads
 
     def run(self) -> None:
         """Return once the range is delivered or no longer wanted."""
-        if Capability.LOCAL not in self._backend.capabilities:
-            self._link.watch(self)
+        store = self.store
         try:
+            if not store.local:
+                store.scheduler.watch(self)
+            if self.receiver:
+                self.receiver.on_cancel(self.wake)
             while self.wanted:
-                self._backend.retry.call(self._advance)
-        except Exception:
-            if self.receiver is None or self.position < self.stop:  # Else a hedge has finished.
+                store.backend.retry.call(self._advance)
+        except OSError:
+            if not self._hedges or self.wanted:  # Otherwise a hedge has finished the work.
                 raise
         finally:
-            with self.lock:
-                self.closed = True
-            self._link.unwatch(self)
+            self._closed = True
+            store.scheduler.watched.discard(self)
+            if self._hedges:
+                with self._lock:  # A hedge may be inside `on_stat`.
+                    self.wake()
+            self._on_stat = None
 
-    def begin(self, stat: FileStat) -> None:
-        with self.lock:
-            if self.closed:
+    def wake(self) -> None:
+        """Make the attempts notice at once that they are no longer wanted."""
+        for attempt in list(self._attempts):
+            if wake := attempt.wake:
+                wake()
+
+    def begin(self, stat: FileStat, pinned: bool) -> Receiver:
+        """An attempt has been answered. Raises unless its bytes are the ones wanted."""
+        with self._lock:
+            if self._closed:
                 raise Cancelled
             if self.receiver is None:
                 assert self._on_stat
-                self.version, self.stop = stat.version, min(self.stop, stat.size)
+                self.version, self.stat = stat.version, stat
                 self.receiver = self._on_stat(stat)
-            elif stat.size < self.stop:
-                raise changed(self._request.path)
+                self._closed |= self.receiver is None
+                if self.receiver is None:
+                    raise Cancelled
+                self.receiver.on_cancel(self.wake)
+                return self.receiver
+        if not pinned and stat.version != self.version:
+            raise Cancelled  # A rival attempt was answered first, with another version.
+        # A backend that holds the store to the version need not repeat its name.
+        if stat.version not in (self.version, "") or stat.size < self.receiver.target.stop:
+            raise changed(self.request.path)
+        self.stat = stat
+        return self.receiver
 
-    def inspect(self, now: float) -> None:
-        if self._progress[0] != self.position:
-            self._progress = (self.position, now)
-        pacer, attempts = self._link.pacer, list(self._attempts)
-        if not attempts:
-            return  # Backing off after an error.
-        if not all([attempt.is_stalled(now) for attempt in attempts]):  # noqa: C419 (each looks)
-            if len(attempts) == 1 and now - attempts[0].began > SLOW_SECONDS:
-                pacer.slow(now)
-                self._link.adjust()
-        elif self._hedges < _MAX_HEDGES and self.wanted and pacer.take_hedge():
+    def inspect(self, step: float) -> None:
+        position, scheduler = self.position, self.store.scheduler
+        self._seen, self._idle = position, self._idle + step if position == self._seen else 0.0
+        attempts = list(self._attempts)  # There is none while it backs off after an error.
+        stalled = [attempt.inspect(step) for attempt in attempts]
+        if stalled == [False] and attempts[0].elapsed > SLOW_SECONDS:
+            scheduler.limiter.slow(time.monotonic())
+            scheduler.follow_limit()
+        elif stalled and all(stalled) and self._hedges < _MAX_HEDGES and self.wanted:
+            self._hedge()
+
+    def _hedge(self) -> None:
+        if self.store.scheduler.hedging.take_hedge():
             self._hedges += 1
-            self.counters.hedges += 1
-            _log.info("hedging a stalled read of %r", self._request.path)
-            attempt = self._new_attempt(fresh=True)
-            self._link.hedges.start(lambda: self._hedge(attempt))
+            self.store.counters.hedges += 1
+            _log.info("hedging a stalled read of %r", self.request.path)
+            attempt = partial(self._attempt, self._new_attempt(fresh=True))
+            # The first attempt is still there to report an error, or to retry.
+            self.store.scheduler.hedges.start(partial(run_quietly, attempt))
 
     def _advance(self) -> None:
         """Make one attempt. Returning, rather than raising, restarts the backoff."""
         before = self.position
-        if not self.wanted:
-            return
         try:
-            self._attempt(self._new_attempt(fresh=False))
+            if self.wanted:
+                self._attempt(self._new_attempt(fresh=False))
         except TransientError as error:
             if self.position == before and self.wanted:
                 raise
-            self._backend.retry.on_retry(error)
+            self.store.backend.retry.on_retry(error)
         except Cancelled:
-            self.closed |= self.receiver is not None and not self.receiver.wanted
-
-    def _hedge(self, attempt: "_Attempt") -> None:
-        with suppress(Exception):  # The first attempt is still there to report or to retry.
-            self._attempt(attempt)
+            return
 
     def _new_attempt(self, fresh: bool) -> "_Attempt":
-        path, revision = self._request.path, self._request.revision
-        with self.lock:
-            start = min(self.position, self.stop - 1)
-            request = ReadRequest(path, start, self.stop, self.version, revision, fresh)
-        attempt = _Attempt(self, request, self._link)
+        request, receiver = self.request, self.receiver
+        if receiver or fresh:
+            stop = receiver.target.stop if receiver else request.stop
+            start, version = min(self.position, stop - 1), self.version if receiver else None
+            request = ReadRequest(request.path, start, stop, version, request.revision, fresh)
+        attempt = _Attempt(self, request)
         self._attempts.append(attempt)
         return attempt
 
     def _attempt(self, attempt: "_Attempt") -> None:
-        self.counters.requests += 1
-        self._link.pacer.started()
+        store, request = self.store, attempt.request
+        scheduler = store.scheduler
+        store.counters.requests += 1
+        scheduler.hedging.started()
+        began = time.monotonic()
+        cpu = time.process_time() if request.version and _is_large(request) else None
         try:
-            self._backend.read(attempt.request, attempt)
+            store.backend.read(request, attempt)
         finally:
             self._attempts.remove(attempt)
-        if attempt.answered and attempt.position >= self.stop:
-            size, began = attempt.position - attempt.request.start, attempt.began
-            self._link.pacer.succeeded(attempt.answered - began, time.monotonic() - began, size)
-            self._link.adjust()
+        if attempt.receiver and attempt.position >= attempt.receiver.target.stop:
+            now, size = time.monotonic(), attempt.position - request.start
+            scheduler.hedging.succeeded(attempt.answered - began, now - began, size)
+            scheduler.limiter.succeeded(now - began)
+            if cpu is not None and now > began:
+                share = (time.process_time() - cpu) / (now - began) / _cores()
+                scheduler.limiter.measured(Sample(size, began, now, len(scheduler.watched), share))
+            scheduler.follow_limit()
+            if self._hedges:
+                self.wake()
         elif self.wanted:
             problem = "got no answer" if self.overdue else "ended early"
-            raise TransientError(f"the read of {self._request.path!r} {problem}")
+            raise TransientError(f"the read of {request.path!r} {problem}")
+
+
+def _is_large(request: ReadRequest) -> bool:
+    return request.stop - request.start >= MIN_SAMPLE_BYTES
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Attempt:
-    """The sink of one request."""
+    """The sink of one request to the backend. The built-in ones use it as a `DirectSink`."""
 
-    __slots__ = ("_download", "_link", "_seen", "answered", "began", "position", "request")
+    __slots__ = (
+        "_download", "_idle", "_seen", "_stop", "answered", "elapsed", "position", "receiver",
+        "request", "target", "wake",
+    )  # fmt: skip
 
-    def __init__(self, download: Download, request: ReadRequest, link: Link) -> None:
-        self._download, self._link = download, link
-        self.request = request
-        self.position = request.start
-        self.began = time.monotonic()
-        self.answered = 0.0
-        self._seen = (self.position, self.began)
+    report_at = 0
+
+    def __init__(self, download: Download, request: ReadRequest) -> None:
+        self._download, self.request = download, request
+        self.position = self._seen = self._stop = request.start
+        self.answered = self.elapsed = self._idle = 0.0
+        self.receiver: Receiver | None = None
+        self.target: Target | None = None
+        self.wake: Callable[[], object] | None = None
 
     @property
     def wanted(self) -> bool:
         return self._download.wanted and not self._download.overdue
 
     def begin(self, stat: FileStat) -> None:
-        self._download.begin(stat)
-        if self.request.version is None and stat.version != self._download.version:
-            raise Cancelled  # A rival attempt was answered first, with another version.
-        self.answered = time.monotonic()
+        self.receiver = self._download.begin(stat, self.request.version is not None)
+        self.answered, self._stop = time.monotonic(), min(self.request.stop, stat.size)
+        # An opening request may bring more than the cache had room for.
+        if self.receiver.target.stop >= self._stop:
+            self.target = self.receiver.target
 
     def write(self, data: Bytes) -> None:
-        download = self._download
-        start = self.position
-        stop = self.position = start + len(data)
-        download.counters.bytes_fetched += stop - start
-        with download.lock:
-            receiver, position = download.receiver, download.position
-            if (
-                start == position
-                and stop <= download.stop
-                and self.answered
-                and not download.closed
-            ):
-                pass
-            elif not self.answered or stop > download.stop:
-                raise OSError(f"the backend broke its contract reading {self.request.path!r}")
-            elif download.closed or position >= download.stop:
-                raise Cancelled
-            elif stop > position:
-                data = memoryview(data)[position - start :]
-            else:
-                return  # A rival is ahead.
-            try:
-                receiver.write(data)  # type: ignore[union-attr]
-            except BaseException:
-                download.closed = True  # How much it took is unknown, so nothing may follow.
-                raise
-            download.position = stop
+        view = memoryview(data)
+        if not view.nbytes:
+            return
+        if self.receiver is None or self.position + view.nbytes > self._stop:
+            raise OSError(f"the backend broke its contract reading {self.request.path!r}")
+        if not self._download.wanted:
+            raise Cancelled
+        target = self.receiver.target
+        target.write(self.position, view.cast("B")[: target.stop - self.position])
+        self.received(view.nbytes)
 
-    def lend(self) -> Loan | None:
-        download = self._download
-        with download.lock:
-            leading = self.position == download.position and not download.closed
-            lend = getattr(download.receiver, "lend", None)
-            return lend() if lend and leading else None
+    def received(self, count: int) -> None:
+        assert self.receiver
+        self.position += count
+        self._download.store.counters.bytes_fetched += count
+        self.receiver.progressed()
 
-    def is_stalled(self, now: float) -> bool:
-        if self._seen[0] != self.position:
-            self._seen = (self.position, now)
+    def on_cancel(self, wake: Callable[[], object] | None) -> None:
+        self.wake = wake
+
+    def inspect(self, step: float) -> bool:
+        """Whether it has stalled."""
+        self.elapsed += step
+        self._idle = self._idle + step if self.position == self._seen else 0.0
+        self._seen = self.position
         received = self.position - self.request.start
-        return self._link.pacer.is_stalled(now - self.began, now - self._seen[1], received)
+        return self._download.store.scheduler.hedging.is_stalled(self.elapsed, self._idle, received)

@@ -1,47 +1,66 @@
-"""How hard to press one store, judged from its answers. No I/O, no threads."""
+"""How many requests to send one store at once, judged from its answers. No I/O, no threads."""
 
-MAX_LEVEL = 32
-"""Connections for read-ahead: 13 fill a 10 Gbit/s link at 100 MB/s each, and as many again are
-waiting for their first byte."""
+import math
+from typing import NamedTuple
 
-# One burst of refusals is one signal, and a cut needs a moment to show.
-_CUT_INTERVAL_SECONDS = 0.5
-_GROWTH_PER_SUCCESS = 0.25
-# A request that moves all this time is sharing a thin link with too many others.
+INITIAL_LIMIT = 32
+"""13 connections fill a 10 Gbit/s link at 100 MB/s each, and as many again are waiting for their
+first byte."""
+MAX_LIMIT = 256
+"""Enough for 100 Gbit/s."""
 SLOW_SECONDS = 3.0
+"""A request that moves bytes for all this time is sharing a thin link with too many others."""
+MIN_SAMPLE_BYTES = 512 * 1024
+"""A smaller request says little about throughput."""
+
+# One burst of error responses is one signal, and a cut needs a moment to show.
+_CUT_INTERVAL_SECONDS = 0.5
+_RECOVERY_PER_SUCCESS = 0.25
 _SLOW_FLOOR = 4
 
-_MIN_PATIENCE_SECONDS = 1.0
-_PATIENCE_PER_LATENCY = 4
-_VERY_SLOW_FACTOR = 8
-# Hedges add at most one request in eight, after a few to start with.
-_HEDGE_SHARE = 1 / 8
-_FIRST_HEDGES, _MAX_SAVED_HEDGES = 4, 16
-_SMOOTHING = 0.2
-_MIN_RATE_SAMPLE = 512 * 1024
+# Requests count as filling the limit from this share of it.
+_SATURATED = 0.75
+# More requests cannot help a process that would then use more than this share of its cores.
+_MAX_CPU_SHARE = 0.7
+_MAX_STEP = 4
+# A step is kept if it raises throughput by this factor, and repeated if it nearly paid in full.
+_MIN_GAIN, _FULL_GAIN = 1.2, 0.8
+_HEADROOM = 1.25
+_PROBE_INTERVAL_SECONDS = 30.0
 
 
-class Pacer:
-    """Its fields are estimates, so threads update them without a lock."""
+class Sample(NamedTuple):
+    """A large request that has succeeded."""
+
+    size: int
+    began: float
+    ended: float
+    in_flight: int
+    """The requests that were running when it ended."""
+    cpu_share: float
+    """How much of its cores the process used meanwhile, from 0 to 1."""
+
+
+class Limiter:
+    """Its fields are estimates, so threads update them without a lock.
+
+    `ceiling` is the concurrency that has proved useful. While requests fill it, it is raised on
+    trial, and stays raised as far as throughput has followed. `limit` falls below it when the
+    store throttles or the link is thin, and recovers with each success.
+    """
 
     def __init__(self) -> None:
-        self.level = float(MAX_LEVEL)
-        self._last_cut = -_CUT_INTERVAL_SECONDS
-        self._latency = 0.0
-        self._rate = 0.0
-        self._hedges = float(_FIRST_HEDGES)
+        self.limit = float(INITIAL_LIMIT)
+        self.ceiling = INITIAL_LIMIT
+        self._last_cut = -math.inf
+        self._samples: list[Sample] = []
+        self._sample_from = -math.inf
+        self._before_trial: tuple[int, float] | None = None
+        """The ceiling and the throughput from before the step that is on trial."""
 
-    def started(self) -> None:
-        self._hedges = min(self._hedges + _HEDGE_SHARE, _MAX_SAVED_HEDGES)
-
-    def succeeded(self, latency: float, seconds: float, size: int) -> None:
-        """A request got its first byte after `latency`, and all `size` after `seconds`."""
-        self._latency += _SMOOTHING * (latency - self._latency)
-        if size >= _MIN_RATE_SAMPLE and seconds > 0:
-            rate = size / seconds
-            self._rate += _SMOOTHING * (rate - self._rate) if self._rate else rate
+    def succeeded(self, seconds: float) -> None:
         if seconds < SLOW_SECONDS / 2:
-            self.level = min(self.level + _GROWTH_PER_SUCCESS, MAX_LEVEL)
+            self.limit = min(self.limit + _RECOVERY_PER_SUCCESS, self.ceiling)
 
     def throttled(self, now: float) -> None:
         self._cut(now, floor=1)
@@ -49,19 +68,42 @@ class Pacer:
     def slow(self, now: float) -> None:
         self._cut(now, floor=_SLOW_FLOOR)
 
-    def is_stalled(self, elapsed: float, silent: float, received: int) -> bool:
-        """Whether a request has gone quiet, or lags far behind the usual rate."""
-        patience = max(_MIN_PATIENCE_SECONDS, _PATIENCE_PER_LATENCY * self._latency)
-        lagging = self._rate and elapsed - _VERY_SLOW_FACTOR * received / self._rate > patience
-        return silent > patience or bool(lagging)
+    def measured(self, sample: Sample) -> None:
+        if sample.began < self._sample_from or sample.in_flight < self.ceiling * _SATURATED:
+            return
+        samples = self._samples
+        samples.append(sample)
+        if len(samples) >= self.ceiling // 4 and samples is self._samples:
+            self._samples = []
+            self._judge(samples, sample.ended)
 
-    def take_hedge(self) -> bool:
-        if self._hedges < 1:
-            return False
-        self._hedges -= 1
-        return True
+    def _judge(self, samples: list[Sample], now: float) -> None:
+        count = len(samples)
+        seconds = sum(sample.ended - sample.began for sample in samples) / count
+        # By Little's law, which needs no whole round of requests to have ended.
+        throughput = sum(sample.size * sample.in_flight for sample in samples) / count / seconds
+        if self._before_trial:
+            ceiling, before = self._before_trial
+            gain = throughput / before
+            if gain < _FULL_GAIN * self.ceiling / ceiling:
+                useful = int(ceiling * gain * _HEADROOM) if gain >= _MIN_GAIN else ceiling
+                return self._settle(min(useful, self.ceiling), now)
+        cpu_share = sum(sample.cpu_share for sample in samples) / count
+        # If the link is full already, requests take that much longer, which must stay bearable.
+        step = min(_MAX_STEP, SLOW_SECONDS / 2 / seconds, _MAX_CPU_SHARE / max(cpu_share, 0.01))
+        if step < 2 or self.ceiling == MAX_LIMIT:
+            self._before_trial = None
+            return None
+        self._before_trial, self._sample_from = (self.ceiling, throughput), now
+        self.limit = self.ceiling = min(int(self.ceiling * step), MAX_LIMIT)
+        return None
+
+    def _settle(self, ceiling: int, now: float) -> None:
+        self.ceiling, self.limit = ceiling, min(self.limit, ceiling)
+        self._before_trial, self._sample_from = None, now + _PROBE_INTERVAL_SECONDS
 
     def _cut(self, now: float, floor: int) -> None:
-        if now - self._last_cut >= _CUT_INTERVAL_SECONDS and self.level > floor:
+        if now - self._last_cut >= _CUT_INTERVAL_SECONDS and self.limit > floor:
             self._last_cut = now
-            self.level = max(self.level / 2, floor)
+            self.limit = max(self.limit / 2, floor)
+            self._settle(max(int(self.limit), INITIAL_LIMIT), now)

@@ -2,14 +2,14 @@
 
 import mimetypes
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 
-from warmfs._core.read.opening import open_version
+from warmfs._core.read.copying import Chunks, read_for_copy
 from warmfs._core.read.slices import restarting
 from warmfs._core.storage import OVERWRITE, Storage, WriteOptions
 from warmfs._core.store import Store
@@ -21,37 +21,13 @@ from warmfs._core.tree.paths import Location, ancestors, basename, parent
 from warmfs._core.tree.plan import Locations, Pair, Planner
 from warmfs._core.tree.progress import SILENT, Progress
 from warmfs._core.write.file import WriteFile, denial_as_error
-from warmfs.cache._fetch import Stream
-from warmfs.cache._readahead import ReadAhead
 from warmfs.errors import UnsupportedError, changed
 from warmfs.plugins import Capability, FileStat, WriteRequest
 
-_CHUNK = 4 * 1024 * 1024
 _FILES_IN_FLIGHT = 32
 # Each large file brings its own parallel requests, and the buffers that go with them.
 _LARGE_FILE = 8 * 1024 * 1024
 _LARGE_FILES_IN_FLIGHT = 4
-
-Chunks = Generator[bytes, None, None]
-
-
-def read_for_copy(store: Store, path: str, revision: str | None) -> tuple[FileStat, Chunks]:
-    """One version of a file, and its bytes in order. Every copy reads its source through this.
-
-    A missing file raises at once. If the file changes or arrives damaged, the generator raises
-    `FileChangedError` or `ChecksumError` before it ends. Close it to stop early.
-    """
-    version = open_version(store, path, revision, 0, _CHUNK)
-
-    def chunks() -> Chunks:
-        stream, verifier = Stream(ReadAhead(store.blocks.block_size)), version.verifier()
-        try:
-            for start in range(0, version.size, _CHUNK):
-                yield store.blocks.read(version, start, _CHUNK, stream, verifier)
-        finally:
-            stream.closed = True
-
-    return version.stat, chunks()
 
 
 def copy_to_stream(

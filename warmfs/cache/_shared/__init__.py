@@ -2,12 +2,15 @@
 
 from warmfs.cache._shared.files import footprint, most_within
 from warmfs.cache._shared.folder import default_folder
-from warmfs.cache._shared.shelf import warn_of_shortage
-from warmfs.cache._shared.space import PREFETCH_SHARE
-from warmfs.cache._shared.tier import SharedTier
+from warmfs.cache._shared.publisher import Publisher
+from warmfs.cache._shared.quota import PREFETCH_SHARE
+from warmfs.cache._shared.store import warn_of_shortage
+from warmfs.cache._shared.tier import SharedSource, SharedTier
 
 __all__ = [
     "PREFETCH_SHARE",
+    "Publisher",
+    "SharedSource",
     "SharedTier",
     "default_folder",
     "footprint",

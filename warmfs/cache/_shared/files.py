@@ -16,13 +16,13 @@ from functools import lru_cache
 from warmfs._util.checksums import crc32c
 from warmfs.cache._shared.locks import NUMBER_BITS
 from warmfs.cache._shared.pages import HUGE_PAGE, HugePages
-from warmfs.cache._shared.space import KEPT, PASSING, SHARDS, Name, Space, weight
+from warmfs.cache._shared.quota import PROBATIONARY, PROTECTED, SHARDS, Name, Quota, weight
 
 # Every published file has this modification time, so any later write shows.
 _SEAL_NS = 1_000_000_000 * 10**9
 _MAX_RECORD = 1 << 16
-# A file moves only from passing to kept, so a search in this order cannot miss it.
-_SEARCH = (PASSING, KEPT)
+# A file moves only from probationary to protected, so a search in this order cannot miss it.
+_SEARCH = (PROBATIONARY, PROTECTED)
 
 _huge_pages = HugePages()
 
@@ -52,40 +52,40 @@ def most_within(room: int, block_size: int) -> int:
     return max(room - weight(0), 0) // weight(block_size + _trailer(1).size) * block_size
 
 
-def find(space: Space, name: Name) -> int | None:
+def find(quota: Quota, name: Name) -> int | None:
     """The pool that has the file."""
     for pool in _SEARCH:
-        if os.access(name.path(pool), os.F_OK, dir_fd=space.folder.root):
+        if os.access(name.path(pool), os.F_OK, dir_fd=quota.folder.root):
             return pool
     return None
 
 
 def write(
-    space: Space, name: Name, data: memoryview, block_size: int, keep: bool, pool: int | None = None
+    quota: Quota, name: Name, data: memoryview, block_size: int, keep: bool, pool: int | None = None
 ) -> None:
     crcs = [crc32c(data[at : at + block_size]) for at in range(0, len(data), block_size)]
     trailer = _trailer(len(crcs)).pack(name.number, time.time(), *crcs)
     size = len(data) + len(trailer)
-    with space.create(name, size, keep, pool) as descriptor:
-        if len(data) >= HUGE_PAGE and space.folder.in_memory:
+    with quota.create(name, size, keep, pool) as descriptor:
+        if len(data) >= HUGE_PAGE and quota.folder.in_memory:
             _huge_pages.request(descriptor)
         if os.pwritev(descriptor, [data, trailer], 0) != size:
             raise OSError("the volume is full")
         os.utime(descriptor, ns=(time.time_ns(), _SEAL_NS))
 
 
-def remove(space: Space, name: Name) -> None:
+def remove(quota: Quota, name: Name) -> None:
     for pool in _SEARCH:
-        space.remove(pool, name.shard, name.path(pool))
+        quota.remove(pool, name.shard, name.path(pool))
 
 
-def write_record(space: Space, name: Name, record: bytes) -> None:
+def write_record(quota: Quota, name: Name, record: bytes) -> None:
     """It takes its predecessor's place: as a newcomer it could be gone long before its blocks."""
-    write(space, name, memoryview(record), _MAX_RECORD, False, find(space, name))
+    write(quota, name, memoryview(record), _MAX_RECORD, False, find(quota, name))
 
 
-def read_record(space: Space, name: Name) -> bytes | None:
-    entry = Entry.open(space, name)
+def read_record(quota: Quota, name: Name) -> bytes | None:
+    entry = Entry.open(quota, name)
     if entry is None:
         return None
     with entry:
@@ -93,10 +93,10 @@ def read_record(space: Space, name: Name) -> bytes | None:
         return record.tobytes() if entry.read(len(record), _MAX_RECORD, 0, record) else None
 
 
-def peek(space: Space, name: Name, length: int, offset: int, size: int) -> bytes | None:
-    """Part of a kept file in memory, whose content has `length` bytes. None at any doubt."""
+def peek(quota: Quota, name: Name, length: int, offset: int, size: int) -> bytes | None:
+    """Part of a protected file in memory, with `length` bytes of content. None at any doubt."""
     try:
-        descriptor = os.open(name.path(KEPT), os.O_RDONLY, dir_fd=space.folder.root)
+        descriptor = os.open(name.path(PROTECTED), os.O_RDONLY, dir_fd=quota.folder.root)
         try:
             number = int.from_bytes(os.pread(descriptor, 8, length), "little")
             if number != name.number or os.fstat(descriptor).st_mtime_ns != _SEAL_NS:
@@ -113,25 +113,25 @@ def peek(space: Space, name: Name, length: int, offset: int, size: int) -> bytes
 class Entry:
     """An open file."""
 
-    __slots__ = ("_descriptor", "_name", "_pool", "_sealed", "_space", "length")
+    __slots__ = ("_descriptor", "_name", "_pool", "_quota", "_sealed", "length")
 
     @classmethod
-    def open(cls, space: Space, name: Name, pools: Sequence[int] = _SEARCH) -> "Entry | None":
+    def open(cls, quota: Quota, name: Name, pools: Sequence[int] = _SEARCH) -> "Entry | None":
         for pool in pools:
             try:
-                descriptor = os.open(name.path(pool), os.O_RDONLY, dir_fd=space.folder.root)
+                descriptor = os.open(name.path(pool), os.O_RDONLY, dir_fd=quota.folder.root)
             except FileNotFoundError:
                 continue
-            return cls(space, name, pool, descriptor)
+            return cls(quota, name, pool, descriptor)
         return None
 
-    def __init__(self, space: Space, name: Name, pool: int, descriptor: int) -> None:
-        self._space, self._name, self._pool, self._descriptor = space, name, pool, descriptor
+    def __init__(self, quota: Quota, name: Name, pool: int, descriptor: int) -> None:
+        self._quota, self._name, self._pool, self._descriptor = quota, name, pool, descriptor
         status = os.fstat(descriptor)
         self.length = status.st_size
         # Memory does not outlive a crash, so there the seal is proof enough. A disk may have
         # kept the name and lost the content.
-        self._sealed = status.st_mtime_ns == _SEAL_NS and space.folder.in_memory
+        self._sealed = status.st_mtime_ns == _SEAL_NS and quota.folder.in_memory
 
     def __enter__(self) -> "Entry":
         return self
@@ -163,7 +163,7 @@ class Entry:
                 except OSError:
                     pass
                 return crcs
-        remove(self._space, self._name)
+        remove(self._quota, self._name)
         return ()
 
     def check(self, size: int, block_size: int, max_age: float) -> Sequence[int]:
@@ -172,9 +172,9 @@ class Entry:
         return self.read(size, block_size, 0, out, max_age)
 
     def keep(self) -> None:
-        if self._pool == PASSING:
+        if self._pool == PROBATIONARY:
             with suppress(OSError):  # Another has promoted it, or it has been evicted.
-                self._space.promote(self._name, self.length)
+                self._quota.promote(self._name, self.length)
 
     def _read_checked(
         self, size: int, block_size: int, offset: int, out: memoryview, crcs: list[int]

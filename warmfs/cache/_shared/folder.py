@@ -1,7 +1,7 @@
 """The shared folder's layout and its privacy.
 
-    <shared_dir>/v2/ledger                 byte counts, then the admission history; and the locks
-    <shared_dir>/v2/<pool>/<shard>/<name>  a block, a run of blocks or a stat record, then a trailer
+    <shared_dir>/v3/usage                  byte counts, then the admission history; and the locks
+    <shared_dir>/v3/<pool>/<shard>/<name>  a block, a run of blocks or a stat record, then a trailer
 
 A different layout gets a different version folder, and reads no other's files.
 """
@@ -16,7 +16,7 @@ from warmfs._util.fork import reset_after_fork
 from warmfs.cache._shared.locks import Locks
 from warmfs.errors import UnsupportedError
 
-LAYOUT = "v2"
+LAYOUT = "v3"
 
 _DIRECTORY = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | getattr(os, "O_NOFOLLOW", 0)
 
@@ -58,8 +58,8 @@ def _is_in_memory(device: int) -> bool:
         return False
 
 
-class _Ledgers:
-    """Tiers on one folder share its ledger, as those before and after a `configure` do."""
+class _UsageFiles:
+    """Tiers on one folder share its usage file, as those before and after a `configure` do."""
 
     def __init__(self) -> None:
         self._open: weakref.WeakValueDictionary[tuple[int, int], Locks]
@@ -73,16 +73,16 @@ class _Ledgers:
     def open(self, root: int) -> Locks:
         with self._lock:
             with suppress(FileNotFoundError, KeyError):
-                status = os.lstat("ledger", dir_fd=root)
+                status = os.lstat("usage", dir_fd=root)
                 return self._open[status.st_dev, status.st_ino]
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-            ledger = Locks(os.open("ledger", flags, 0o600, dir_fd=root))
-            status = os.fstat(ledger.descriptor)
-            self._open[status.st_dev, status.st_ino] = ledger
-            return ledger
+            locks = Locks(os.open("usage", flags, 0o600, dir_fd=root))
+            status = os.fstat(locks.descriptor)
+            self._open[status.st_dev, status.st_ino] = locks
+            return locks
 
 
-_ledgers = _Ledgers()
+_usage_files = _UsageFiles()
 
 
 class Folder:
@@ -110,8 +110,8 @@ class Folder:
             self.root = _open_private(LAYOUT, os.path.join(path, LAYOUT), top, others_may=0)
         finally:
             os.close(top)
-        self.locks = _ledgers.open(self.root)
-        self.ledger = self.locks.descriptor
+        self.locks = _usage_files.open(self.root)
+        self.usage_file = self.locks.descriptor
         self.in_memory = _is_in_memory(os.fstat(self.root).st_dev)
 
     def __del__(self) -> None:
@@ -120,4 +120,4 @@ class Folder:
 
     @property
     def deleted(self) -> bool:
-        return os.fstat(self.ledger).st_nlink == 0
+        return os.fstat(self.usage_file).st_nlink == 0

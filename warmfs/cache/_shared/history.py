@@ -1,12 +1,12 @@
 """When the blocks that were refused admission were last fetched, by any process.
 
-A fixed hash table in the ledger. It takes no lock: a lost update only delays one admission.
+A fixed hash table in the usage file. It takes no lock: a lost update only delays one admission.
 """
 
 import os
 import struct
 
-from warmfs.cache._admission import Uses
+from warmfs.cache._policies.admission import Uses
 
 HISTORY_FRACTION = 256
 """The table takes this fraction of the budget: room for 40 times the blocks that fit."""

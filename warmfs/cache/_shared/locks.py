@@ -1,7 +1,7 @@
 """Locks on numbers, which say when their holder last made progress.
 
-They are POSIX record locks on the ledger, far beyond its end. The kernel drops them when their
-process dies, and a forked child inherits none. Nobody blocks on one, since its holder may be
+They are POSIX record locks on the usage file, far beyond its end. The kernel drops them when
+their process dies, and a forked child inherits none. Nobody blocks on one, since its holder may be
 stopped.
 
 Each number has a span of bytes. A lock reaches from its first number's span into its last one's,
@@ -22,9 +22,9 @@ from warmfs._util.fork import reset_after_fork
 
 NUMBER_BITS = 46
 
-# How long a holder may be silent before it counts as stuck. It is longer than a download that is
+# How long a holder may be idle before it counts as stuck. It is longer than a download that is
 # merely stalled takes to be hedged.
-PATIENCE_SECONDS = 2.0
+IDLE_TIMEOUT_SECONDS = 2.0
 
 _SPAN = 1 << 16
 # Less than a span, or the kernel would join a process's neighbouring locks. The clock goes round
@@ -51,9 +51,9 @@ class Holder(NamedTuple):
 
     @property
     def stuck(self) -> bool:
-        silence = (_now() - self.tick) % _TICKS
+        idle = (_now() - self.tick) % _TICKS
         # A little in the future is no sign of it either: the clock may have been set back.
-        return min(silence, _TICKS - silence) > PATIENCE_SECONDS * _TICKS_PER_SECOND
+        return min(idle, _TICKS - idle) > IDLE_TIMEOUT_SECONDS * _TICKS_PER_SECOND
 
 
 class Claim:
@@ -70,20 +70,20 @@ class Claim:
     def __exit__(self, *exception: object) -> None:
         self._locks._release(self)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Show progress. Any thread may call this, often, and also after the release."""
         if self.tick != _now():
             self._locks._restamp(self)
 
 
 class Locks:
-    """A process must have one of these for each ledger, and no other descriptor of that file.
+    """A process must have one of these for each usage file, and no other descriptor of it.
 
     Closing any descriptor of a file drops all of the process's locks on it.
     """
 
     def __init__(self, descriptor: int) -> None:
-        """Takes over the ledger's descriptor."""
+        """Takes over the usage file's descriptor."""
         import fcntl
 
         self.descriptor, self._close, self._fcntl = descriptor, os.close, fcntl
@@ -96,10 +96,16 @@ class Locks:
     def _after_fork(self) -> None:
         # Record locks belong to the process, so its threads need their own account of them.
         self._own: dict[int, Claim] = {}
-        self._lock = threading.Lock()  # Guards additions to that, and keeps beats from releases.
+        self._lock = threading.Lock()  # Guards additions to that, and orders heartbeats.
 
     def own(self, number: int) -> Claim | None:
         return self._own.get(number)
+
+    def holder(self, number: int) -> Holder | None:
+        """Who has the lock on this number, in this process or another."""
+        if own := self._own.get(number):
+            return Holder(own.first, own.stop, own.tick)
+        return self._find_holder(number, number + 1)
 
     def claim(self, first: int, count: int = 1) -> Claim | Holder:
         """Lock as many of these numbers as are free in a row, or else say who holds the first."""
@@ -138,7 +144,7 @@ class Locks:
         if kind == fcntl.F_UNLCK:
             return None
         if not length:
-            raise OSError("another program has locked the ledger")
+            raise OSError("another program has locked the usage file")
         last, tick = divmod(start + length - 1, _SPAN)
         return Holder(start // _SPAN, last + 1, tick)
 
@@ -155,7 +161,8 @@ class Locks:
         with self._lock:
             if self._own.get(claim.first) is not claim:
                 return  # It stayed with the parent process.
-            # A twin keeps the threads out and makes beats do nothing.
+            # Leave a placeholder until the file lock is released, so that no thread claims this
+            # range and late heartbeats are ignored.
             self._own[claim.first] = Claim(self, claim.first, claim.stop)
         try:
             self._drop(claim.first * _SPAN, claim.stop * _SPAN)

@@ -9,11 +9,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+from warmfs.cache._policies.ranges import STREAM_REQUEST
 from warmfs.cache._shared import files
 from warmfs.cache._shared.locks import Claim, Holder
-from warmfs.cache._shared.publisher import Publisher
-from warmfs.cache._shared.shelf import Shelf
-from warmfs.cache._source import Receiver, Source
+from warmfs.cache._shared.publisher import Publisher, give_back, take_buffer
+from warmfs.cache._shared.store import BlockStore
+from warmfs.cache._source import (
+    Priority,
+    Range,
+    Receiver,
+    Retention,
+    Source,
+    SourceWrapper,
+    pass_on,
+)
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.016
 # The number before a file's first block stands for asking about the file.
@@ -21,73 +30,90 @@ _ASKING = -1
 _MAX_BLOCKS = 1 << 44
 
 
-class SharedTier(Shelf):
-    """A shelf that each block is downloaded to by one process for all."""
+class SharedSource(SourceWrapper):
+    """A source whose blocks one process of the machine downloads for all."""
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._buffers: list[memoryview] = []
+    __slots__ = ("_tier",)
 
-    def fetch(
-        self,
-        source: Source,
-        start: int,
-        stop: int,
-        receiver: Receiver,
-        skip: Callable[[int], None] | None = None,
-    ) -> bool:
-        """As `Source.fetch`. Returns whether this process had to download any of the range.
+    # Each request needs a buffer of its size, which lies outside the budget.
+    largest_request = STREAM_REQUEST
 
-        With `skip`, blocks that the folder has or is about to have are not delivered: it is called
-        with their number instead, in turn with the writes.
+    def __init__(self, inner: Source, tier: "SharedTier") -> None:
+        super().__init__(inner)
+        self._tier = tier
+
+    def fetch(self, receiver: Receiver, priority: Priority) -> None:
+        if self.retention is Retention.DROP:
+            self.inner.fetch(receiver, priority)
+        else:
+            self._tier.fetch(self.inner, receiver, priority)
+
+    def read_stored(self, part: Range, before_waiting: Callable[[], object] | None) -> int:
+        tier, size = self._tier, self._tier.block_size
+        index = part.start // size
+        if before_waiting is None:
+            return max(part.start, (index + tier.present(self, index)) * size)
+        reached = tier.read(part)
+        if reached == part.start and tier.wait_for_others(self, index, before_waiting):
+            reached = tier.read(part)
+        if reached > part.start and part.out is not None:
+            self.counters.hits += -(-reached // size) - index
+        return reached
+
+
+class SharedTier(BlockStore):
+    """A block store with locks, so that no two processes download the same block."""
+
+    def fetch(self, source: Source, receiver: Receiver, priority: Priority) -> None:
+        """As `Source.fetch`.
+
+        Unless a reader is waiting, blocks that the folder has or is about to have are skipped, and
+        nothing more is delivered. The reader will copy them from the folder, once instead of twice,
+        and meanwhile this thread can download something else.
         """
-        size = self.block_size
-        index, last = start // size, -(-stop // size)
-        downloaded, pause = False, _FIRST_POLL_SECONDS
-        with Publisher(self, source, start, stop, receiver, self._buffers) as publisher:
+        size, target, waiting = self.block_size, receiver.target, priority is Priority.WAITING
+        index, last = target.filled // size, -(-target.stop // size)
+        pause = _FIRST_POLL_SECONDS
 
-            def take_present() -> int:
-                if not skip:
-                    return publisher.copy(index, last)
-                if count := min(self.present(source, index), last - index):
-                    skip(count)
-                return count
+        def take_present() -> int:
+            if waiting:
+                return self._copy(source, index, receiver)
+            return self.present(source, index)
 
-            while index < last and receiver.wanted:
-                if count := take_present():
-                    index, pause = index + count, _FIRST_POLL_SECONDS
-                    continue
-                got = self._claim(source.file, index, last - index)
-                end = min(got.stop - self._number(source.file, 0), last) if got else last
-                if isinstance(got, Claim):
-                    with got:
-                        # They may have been published just before we got their lock.
-                        if not (count := take_present()):
-                            count = self._download(source, index, end, publisher, got)
-                            downloaded = True
-                elif got is None or got.stuck:
-                    count = self._download(source, index, end, publisher, None)
-                    downloaded = True
-                elif skip:
-                    skip(count := end - index)
-                else:
-                    pause = _sleep(pause)
-                index += count
-        return downloaded
+        while index < last and receiver.wanted:
+            if count := take_present():
+                index, pause = index + count, _FIRST_POLL_SECONDS
+                continue
+            got = self._claim(source.file, index, last - index)
+            end = min(got.stop - self._number(source.file, 0), last) if got else last
+            if isinstance(got, Claim):
+                with got:
+                    # They may have been published just before we got their lock.
+                    count = take_present() or self._download(source, index, end, receiver, [got])
+            elif got is None or got.stuck:
+                count = self._download(source, index, end, receiver, [])
+            elif waiting:
+                pause = _sleep(pause)
+            else:
+                count = end - index
+            index += count
 
-    @contextmanager
-    def publisher(
-        self, source: Source, start: int, stop: int, receiver: Receiver
-    ) -> Iterator[Receiver]:
-        """A receiver for the whole blocks that a request made under `reserve` brings."""
+    def wait_for_others(
+        self, source: Source, index: int, before_waiting: Callable[[], object]
+    ) -> bool:
+        """Wait while someone is at work on this block. Returns False if nobody was."""
+        number, pause, waited = self._number(source.file, index), _FIRST_POLL_SECONDS, False
+        while not self.present(source, index) and self._is_at_work(number):
+            if not waited:
+                before_waiting()
+            pause, waited = _sleep(pause), True
+        return waited
+
+    def publisher(self, source: Source, start: int, stop: int, receiver: Receiver) -> Publisher:
+        """For the whole blocks that a request made under `reserve` brings. It must be closed."""
         indexes = (_ASKING, start // self.block_size)
         claims = [self._locks().own(self._number(source.file, index)) for index in indexes]
-        with Publisher(self, source, start, stop, receiver, self._buffers) as publisher:
-            publisher.expect(start, stop, [claim for claim in claims if claim])
-            try:
-                yield publisher
-            finally:
-                publisher.salvage()
+        return Publisher(self, source, start, stop, receiver, [*filter(None, claims)])
 
     @contextmanager
     def exclusive(self, file: str) -> Iterator[None]:
@@ -110,24 +136,42 @@ class SharedTier(Shelf):
         with got if isinstance(got, Claim) else nullcontext():
             free = got is None or (isinstance(got, Claim) and got.stop - got.first == last - index)
             if free and likely:
-                last = max(min(last, -(-(likely.size or 0) // size)), index)
+                last = max(min(last, -(-likely.size // size)), index)
                 free = self.missing(likely, index, last) == last - index
             yield free
 
+    def _copy(self, source: Source, index: int, receiver: Receiver) -> int:
+        """Pass on the blocks from `index` that one file of the folder has. Returns how many."""
+        start = max(index * self.block_size, receiver.target.filled)
+        stop = min((index + self.run_blocks) * self.block_size, receiver.target.stop)
+        buffer = take_buffer(stop - start)
+        reached = self.read(Range(source, start, stop, buffer))
+        if reached > start:
+            pass_on(receiver, start, buffer[: reached - start])
+        give_back(buffer)
+        return -(-reached // self.block_size) - index if reached > start else 0
+
     def _download(
-        self, source: Source, index: int, last: int, publisher: Publisher, claim: Claim | None
+        self, source: Source, index: int, last: int, receiver: Receiver, claims: list[Claim]
     ) -> int:
         """Fetch the missing blocks in a row from `index`, and return how many."""
         # The first is fetched even if present: it may be there, yet unreadable.
         count = 1 + self.missing(source, index + 1, last)
         start = index * self.block_size
-        stop = min(start + count * self.block_size, source.size or 0)
-        publisher.expect(start, stop, [claim] if claim else [])
+        stop = min(start + count * self.block_size, source.size)
+        publisher = Publisher(self, source, start, stop, receiver, claims)
         try:
-            source.fetch(start, stop, publisher)
+            source.fetch(publisher, Priority.WAITING)
         finally:
-            publisher.salvage()
+            publisher.close()
         return count
+
+    def _is_at_work(self, number: int) -> bool:
+        try:
+            holder = self._locks().holder(number)
+        except OSError:
+            return False
+        return holder is not None and not holder.stuck
 
     def _claim(self, file: str, index: int, count: int) -> Claim | Holder | None:
         """None where locks do not work."""

@@ -41,6 +41,8 @@ _SIGNED_METHODS = {
     "DELETE": "delete_object",
 }
 
+_LIKE_MD5 = re.compile(r'"[0-9a-f]{32}"')
+
 
 class S3Backend(Backend):
     """Takes s3fs's options."""
@@ -78,6 +80,12 @@ class S3Backend(Backend):
         self._changes = _changes
         self._client = _client.Client(options, lambda: self.retry)
         self._reader = _reader.Reader(self._client)
+        # AWS sends its checksum with any reply that is the whole object. Most other stores do not.
+        self._stat_may_add_checksum = self._client.asks_crc and not self._client.is_aws
+
+    def _probable_md5(self, stat: FileStat) -> str | None:
+        like_md5 = self._stat_may_add_checksum and _LIKE_MD5.fullmatch(stat.version)
+        return stat.version[1:-1] if like_md5 else None
 
     def endpoint(self) -> str:
         return self._client.session.endpoint

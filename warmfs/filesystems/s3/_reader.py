@@ -20,7 +20,6 @@ from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._errors import RefusalError
 from warmfs.filesystems.s3._objects import EMPTY, from_headers, split
-from warmfs.filesystems.s3._small import SmallReads
 from warmfs.plugins import FileStat, ReadRequest, Sink
 
 R = TypeVar("R", Response, Response | None)
@@ -51,8 +50,6 @@ class Reader:
         self._client = client
         self._patterns: dict[str, _Pattern | None] = {}
         self._located: set[str] = set()  # Buckets whose region botocore has had reason to learn.
-        # AWS sends its checksum with any reply that is the whole object, so MD5 can be spared.
-        self._small = SmallReads(self._read, self.stat, uses_etags=not client.is_aws)
 
     def stat(self, path: str, revision: str | None) -> FileStat:
         def head(checksum: bool) -> Response:
@@ -74,12 +71,6 @@ class Reader:
         return from_headers(path, reply.headers, int(length), partial=False)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
-        if request.start == 0 and self._client.asks_crc:
-            self._small.read(request, sink, self._client.retry)
-        else:
-            self._read(request, sink)
-
-    def _read(self, request: ReadRequest, sink: Sink) -> None:
         try:
             refusal = self._following(request.path, lambda: self._get(request, sink, True))
         except _UnsizedError:

@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from errno import EEXIST, EISDIR, ENOTDIR
 from typing import Any
 from urllib.parse import urlsplit
@@ -188,7 +189,7 @@ class FsspecBackend(Backend):
             data = data[start:stop]
         if len(data) != stop - start:
             raise OSError(f"asked for {stop - start} bytes of {path!r}, and got {len(data)}")
-        sink.begin(now)
+        sink.begin(replace(now, version=request.version or now.version))
         if data:
             sink.write(data)
 

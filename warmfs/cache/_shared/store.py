@@ -10,25 +10,29 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from warmfs._util.checksums import CRCS
 from warmfs._util.fork import reset_after_fork
+from warmfs._util.reentry import outside_entry_point
 from warmfs.cache._shared import files
 from warmfs.cache._shared.folder import Folder
 from warmfs.cache._shared.locks import Locks
 from warmfs.cache._shared.pages import HUGE_PAGE
-from warmfs.cache._shared.space import KEPT, PASSING, Name, Space
-from warmfs.cache._source import Source
-from warmfs.cache._verify import Verifier
+from warmfs.cache._shared.quota import PROBATIONARY, PROTECTED, Name, Quota
+from warmfs.cache._source import Range, Retention, Source
 
 _MAX_RUN_BLOCKS = 8
 # A run is admitted and evicted whole, so several must fit in the twentieth of a full cache that
-# blocks pass through.
+# is left for probationary files.
 MIN_RUNS = 64
 
 _NOTHING = memoryview(bytearray())
-# Whether to look for a run, and where. Kept comes last too, in case the file has just moved there.
+# Whether to look for a run, and where. Protected comes last too: the file may just have moved.
 _RUN_FIRST: tuple[tuple[bool, tuple[int, ...]], ...]
-_RUN_FIRST = ((True, (KEPT,)), (False, (KEPT,)), (True, (PASSING, KEPT)), (False, (PASSING, KEPT)))
+_RUN_FIRST = (
+    (True, (PROTECTED,)),
+    (False, (PROTECTED,)),
+    (True, (PROBATIONARY, PROTECTED)),
+    (False, (PROBATIONARY, PROTECTED)),
+)
 _BLOCK_FIRST = tuple((not run, pools) for run, pools in _RUN_FIRST)
 
 
@@ -42,11 +46,8 @@ def warn_of_shortage(path: str, reason: str) -> None:
         )
 
 
-class Shelf:
-    """For sources of known size.
-
-    Raises `OSError` at once if the folder cannot be used, and later only from `size` and `clear`.
-    """
+class BlockStore:
+    """Raises `OSError` at once if the folder cannot be used, later only in `size` and `clear`."""
 
     def __init__(
         self, path: str, max_bytes: int, block_size: int, admission: bool, max_staleness: float = 0
@@ -58,7 +59,7 @@ class Shelf:
         self._limits = (max_bytes, admission)
         self._warned = False
         self._search = _RUN_FIRST
-        self._space = self._open()
+        self._quota = self._open()
         self._after_fork()
         reset_after_fork(self)
 
@@ -67,15 +68,17 @@ class Shelf:
         # at each one, which takes longer than the calls.
         self._writing = threading.Lock()
 
+    @property
+    def window(self) -> int:
+        """How far a reader may fetch ahead, without the folder evicting that before its turn."""
+        return self._limits[0] // 4
+
     def size(self) -> int:
         """The bytes that the folder holds now."""
         return self._current().recount()
 
     def clear(self) -> None:
         self._current().clear()
-
-    def has(self, source: Source, index: int) -> bool:
-        return self.present(source, index) > 0
 
     def present(self, source: Source, index: int) -> int:
         """How many blocks from `index` are in the file that has that one. 0 if none has."""
@@ -91,20 +94,13 @@ class Shelf:
                 return at - index
         return last - index
 
-    def read(
-        self,
-        source: Source,
-        start: int,
-        stop: int,
-        out: memoryview | None,
-        verifier: Verifier | None = None,
-    ) -> int:
-        """Copy as much of a range as one intact file has to `out`, and return the offset reached.
+    def read(self, wanted: Range) -> int:
+        """Copy as much of a range as one intact file has, and return the offset reached.
 
-        With None, the file is only checked and marked as used.
+        If the range has no buffer, the file is only checked and marked as used.
         """
+        source, start, stop, out, observer = wanted
         size, total = self.block_size, source.size
-        assert total is not None
         index = start // size
         try:
             for run, pools in self._search:
@@ -114,7 +110,7 @@ class Shelf:
                 length = min(count * size, total - base)
                 if run and length <= size:
                     continue
-                entry = files.Entry.open(self._space, self._name(source, first, run), pools)
+                entry = files.Entry.open(self._quota, self._name(source, first, run), pools)
                 if entry is None:
                     continue
                 end = min(stop, base + length)
@@ -124,7 +120,7 @@ class Shelf:
                         crcs = entry.check(length, size, self._max_staleness)
                     else:
                         crcs = entry.read(length, size, start - base, part, self._max_staleness)
-                    if crcs and source.keep:
+                    if crcs and source.retention is Retention.KEEP:
                         entry.keep()
                 if crcs:
                     break
@@ -133,13 +129,12 @@ class Shelf:
         except OSError:
             return start
         self._search = _RUN_FIRST if run else _BLOCK_FIRST
-        if verifier and part:
-            known, at = verifier.crc is CRCS["crc32c"], start
-            while at < end:
-                to = min(end, at - at % size + size)
-                crc = crcs[(at - base) // size] if known and to - at == size else None
-                verifier.feed(at, part[at - start : to - start], crc)
-                at = to
+        at = start
+        while observer and part and at < end:
+            to = min(end, at - at % size + size)
+            crc = crcs[(at - base) // size] if to - at == size else None
+            outside_entry_point(observer.feed, at, part[at - start : to - start], None, crc)
+            at = to
         return end
 
     def peek(self, source: Source, start: int, size: int) -> bytes | None:
@@ -147,17 +142,17 @@ class Shelf:
 
         A shortcut past `read` for small reads, which counts its hits.
         """
-        space, block, total = self._space, self.block_size, source.size or 0
+        quota, block, total = self._quota, self.block_size, source.size
         index, offset = divmod(start, block)
         if start + size > total or offset + size > block:
             return None
-        if self._max_staleness or not space.folder.in_memory:
+        if self._max_staleness or not quota.folder.in_memory:
             return None
         for run, _ in self._search[:2]:
             count = self.run_blocks if run else 1
             base = (index - index % count) * block
             name, length = self._name(source, base // block, run), min(count * block, total - base)
-            if data := files.peek(space, name, length, start - base, size):
+            if data := files.peek(quota, name, length, start - base, size):
                 self._search = _RUN_FIRST if run else _BLOCK_FIRST
                 source.counters.hits += 1
                 source.counters.bytes_served += size
@@ -166,33 +161,35 @@ class Shelf:
 
     def takes_runs(self) -> bool:
         with suppress(OSError):
-            return self._space.budget() >= MIN_RUNS * self.run_blocks * self.block_size
+            return self._quota.budget() >= MIN_RUNS * self.run_blocks * self.block_size
         return False
 
     def publish(self, source: Source, index: int, data: memoryview) -> None:
         """`data` is one block, or a whole run."""
         size = self.block_size
         name = self._name(source, index, len(data) > size)
-        self._write(lambda space: files.write(space, name, data, size, source.keep))
+        self._write(
+            lambda quota: files.write(quota, name, data, size, source.retention is Retention.KEEP)
+        )
 
     def discard(self, source: Source) -> None:
         """Remove every block of a version."""
-        for index in range(-(-(source.size or 0) // self.block_size)):
+        for index in range(-(-source.size // self.block_size)):
             for run in (False,) if index % self.run_blocks else (False, True):
                 name = self._name(source, index, run)
-                if files.find(self._space, name) is not None:
+                if files.find(self._quota, name) is not None:
                     with suppress(OSError):
-                        files.remove(self._space, name)
+                        files.remove(self._quota, name)
 
     def get_record(self, key: str) -> bytes | None:
         with suppress(OSError):
-            return files.read_record(self._space, Name(*files.digest(key)))
+            return files.read_record(self._quota, Name(*files.digest(key)))
         return None
 
     def set_record(self, key: str, record: bytes | None) -> None:
         """If the new record cannot be stored, the old one goes all the same."""
         name = Name(*files.digest(key))
-        if record is None or not self._write(lambda space: files.write_record(space, name, record)):
+        if record is None or not self._write(lambda quota: files.write_record(quota, name, record)):
             with suppress(OSError):
                 files.remove(self._current(), name)
 
@@ -201,17 +198,17 @@ class Shelf:
 
     def _has_run(self, source: Source, index: int) -> bool:
         first = index - index % self.run_blocks
-        exists = self.run_blocks > 1 and (first + 1) * self.block_size < (source.size or 0)
-        return exists and files.find(self._space, self._name(source, first, True)) is not None
+        exists = self.run_blocks > 1 and (first + 1) * self.block_size < source.size
+        return exists and files.find(self._quota, self._name(source, first, True)) is not None
 
     def _has_block(self, source: Source, index: int) -> bool:
-        return files.find(self._space, self._name(source, index, False)) is not None
+        return files.find(self._quota, self._name(source, index, False)) is not None
 
     def _name(self, source: Source, index: int, run: bool) -> Name:
         text, number = files.digest(f"{self.block_size}\0{source.key}")
         return Name(f"{text}{'+' if run else '-'}{index:x}", number + index)
 
-    def _write(self, write: Callable[[Space], None]) -> bool:
+    def _write(self, write: Callable[[Quota], None]) -> bool:
         try:
             with self._writing:
                 write(self._current())
@@ -223,19 +220,19 @@ class Shelf:
             return False
         return True
 
-    def _current(self) -> Space:
-        """The folder's space, made anew if someone has deleted it."""
-        if self._space.folder.deleted:
+    def _current(self) -> Quota:
+        """The folder's quota. The folder is made anew if someone has deleted it."""
+        if self._quota.folder.deleted:
             try:
-                self._space = self._open()
+                self._quota = self._open()
             except (FileNotFoundError, FileExistsError):
                 pass  # The deletion is still under way.
             except OSError as error:
                 self._warn(str(error))
-        return self._space
+        return self._quota
 
-    def _open(self) -> Space:
-        return Space(Folder(self.path), *self._limits, on_shortage=self._warn)
+    def _open(self) -> Quota:
+        return Quota(Folder(self.path), *self._limits, on_shortage=self._warn)
 
     def _warn(self, reason: str) -> None:
         if not self._warned:

@@ -1,15 +1,8 @@
-"""Decides how far to read ahead of one reader, from its reads alone. No I/O, no threads."""
+"""How far to read ahead of one reader, judged from its reads alone."""
+
+from warmfs.cache._policies.ranges import STREAM_REQUEST
 
 _MIB = 1024 * 1024
-
-# At 1,250 MB/s, 32 connections that each wait 30 ms and then move 4 MiB keep this much in flight.
-MAX_WINDOW = 128 * _MIB
-# A request this large spends more time moving bytes than waiting for the first.
-MAX_REQUEST = 4 * _MIB
-# Splitting further than this saves under 10 ms at 100 MB/s, and requests are billed.
-_MIN_REQUEST = 1 * _MIB
-_REQUESTS_PER_WINDOW = 16
-_BULK_REQUESTS = 60
 
 # A read this close to the run's far end still belongs to it: tensors in name order, tar members
 # and records with gaps all seek a little.
@@ -20,21 +13,25 @@ _GAIN_FROM_START = 64
 _GAIN = 8
 # A header and then its record are two reads, and no stream.
 _MIN_READS = 3
-# Reads that stood alone before the next is expected to. Each wrong guess doubles it.
+# Reads that stood alone before the next is expected to. It doubles whenever that proves wrong.
 _MIN_LONE_READS = 2
 
 _DENSE_FRACTION = 8
 _NEIGHBOURHOOD = 2 * _MIB
 
 
-def request_size(span: int) -> int:
-    """The size of the requests into which `span` bytes are best split."""
-    return min(max(span // _REQUESTS_PER_WINDOW, _MIN_REQUEST), MAX_REQUEST)
+def largest_window(concurrency: int) -> int:
+    """The bytes in flight that keep so many connections busy."""
+    return concurrency * STREAM_REQUEST
 
 
-def bulk_request_size(span: int) -> int:
-    """For bytes that are all wanted, in any order. Larger, as long as every connection gets one."""
-    return max(request_size(span), min(span // _BULK_REQUESTS // _MIB * _MIB, 2 * MAX_REQUEST))
+def whole_requests(horizon: int, end: int, size: int) -> int:
+    """How far to fetch towards `end`, with room up to `horizon`, in requests of `size`.
+
+    The rest of the room is left until it takes a whole request, or a moving reader would cause a
+    trickle of small ones.
+    """
+    return end if horizon >= end else horizon - horizon % size
 
 
 def neighbourhood(offset: int, cached: int, size: int) -> tuple[int, int] | None:
@@ -49,7 +46,7 @@ def neighbourhood(offset: int, cached: int, size: int) -> tuple[int, int] | None
 
 
 class ReadAhead:
-    """Follows one run of nearby reads. A run is a stream while it uses most of what it spans."""
+    """Follows one run of nearby reads. It reads ahead while the run uses most of what it spans."""
 
     __slots__ = (
         "_block_size", "_credit", "_lone", "_lone_needed", "_reads", "_start", "_used", "end",
@@ -92,7 +89,12 @@ class ReadAhead:
             self._start, self.end, self._used, self._reads = start, stop, stop - start, 1
             self.window = 0
 
-    def stall(self) -> None:
+    @property
+    def sequential(self) -> bool:
+        """Whether the next read is likely to begin where the last one ended."""
+        return self._used == self.end - self._start and (self._reads > 1 or self._start == 0)
+
+    def grow(self, limit: int) -> None:
         """The reader waits or just did. Only this grows the window, so slow readers hold little."""
         if 2 * self._used < self.end - self._start or self._used < self._block_size:
             return
@@ -102,4 +104,4 @@ class ReadAhead:
             target = max(self._used * _GAIN, self._credit)
         else:
             return
-        self.window = min(target, MAX_WINDOW)
+        self.window = min(target, limit)

@@ -1,11 +1,11 @@
-"""Which blocks are kept once the cache is full.
+"""Which blocks are protected from eviction once the cache is full.
 
 Under plain LRU, an epoch larger than the cache evicts each block shortly before its next use.
 Holding on to whatever got in first is the best that a loop or a shuffle allows, but would never
 let a new working set in. So a newcomer replaces the least recently used block only on evidence
 that epochs cannot produce: between two uses of one block, another is used at most twice.
 
-Blocks that are refused still pass through the rest of the cache, in LRU order.
+Blocks that are refused are probationary: they use the rest of the cache, in LRU order.
 """
 
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from typing import NamedTuple
 # amount of data room for its read-ahead.
 FIRST_USE_SHARE = 0.75
 # The share once blocks come round again, and hits are worth more than read-ahead.
-KEPT_SHARE = 0.95
+PROTECTED_SHARE = 0.95
 # A second use is enough when the victim has been idle for this many times the gap between the
 # two, as last week's data set has. Under 1% of a shuffled epoch qualifies by chance.
 _IDLE_FACTOR = 8
 
 
 class Uses(NamedTuple):
-    """When a block that is not kept was last used, and the time before. 0 is never."""
+    """When a probationary block was last used, and the time before. 0 is never."""
 
     last: int = 0
     before: int = 0
@@ -31,8 +31,8 @@ class Uses(NamedTuple):
 
 
 def share(earlier: Uses) -> float:
-    """How full the kept part may become by admitting this block without a victim."""
-    return KEPT_SHARE if earlier.last else FIRST_USE_SHARE
+    """How full the protected part may become by admitting this block without a victim."""
+    return PROTECTED_SHARE if earlier.last else FIRST_USE_SHARE
 
 
 def displaces(earlier: Uses, now: int, victim_used: int) -> bool:

@@ -1,8 +1,8 @@
 """The shared folder's budget: what it holds, what is admitted and what is evicted.
 
-Files lie in two pools, kept and passing, of 256 shards each. The ledger counts each shard's
-bytes, under that shard's own lock. A file is counted before it exists and after it is gone, so a
-process that dies in between leaves a count that is too high, never too low. The search for
+Files lie in two pools, protected and probationary, of 256 shards each. The usage file counts each
+shard's bytes, under that shard's own lock. A file is counted before it exists and after it is gone,
+so a process that dies in between leaves a count that is too high, never too low. The search for
 victims recounts the shards that it visits.
 
 A file's access time is its last use. Names are hashes, so any few shards are a fair sample, and
@@ -18,13 +18,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from warmfs.cache import _admission
+from warmfs.cache._policies import admission as policy
 from warmfs.cache._shared.folder import Folder
 from warmfs.cache._shared.history import HISTORY_FRACTION, History
 from warmfs.cache._shared.locks import Claim
 
-KEPT, PASSING = 0, 1
-POOLS = ("kept", "passing")
+PROTECTED, PROBATIONARY = 0, 1
+POOLS = ("protected", "probationary")
 SHARDS = 256
 
 _SHARD_NAMES = bytes(range(SHARDS)).hex(" ").split()
@@ -32,14 +32,14 @@ _PAGE = 4096
 _COUNT = struct.Struct("q")
 _COUNTS_SIZE = len(POOLS) * SHARDS * _COUNT.size
 _SAMPLE = 256
-# Above the kept share by a margin, since publishers that race can overshoot that a little.
-_CROWDED_SHARE = (1 + _admission.KEPT_SHARE) / 2
-_CLEAR_PATIENCE_SECONDS = 10.0
+# A little above the protected share, which publishers that race can overshoot.
+_CROWDED_SHARE = (1 + policy.PROTECTED_SHARE) / 2
+_CLEAR_TIMEOUT_SECONDS = 10.0
 # Left free on the volume: DataLoader passes its batches through /dev/shm too.
 _MAX_RESERVE = 2 << 30
 
-PREFETCH_SHARE = _admission.FIRST_USE_SHARE * 0.99
-"""Of `max_bytes`, what new files can fill without displacing each other. The ledger has some."""
+PREFETCH_SHARE = policy.FIRST_USE_SHARE * 0.99
+"""The share of `max_bytes` that new files can fill, beside the usage file, without evictions."""
 
 
 class Name(NamedTuple):
@@ -66,14 +66,14 @@ def weight(size: int) -> int:
     return max(-(-size // _PAGE), 1) * _PAGE
 
 
-class Space:
+class Quota:
     """Every method may raise `OSError`; `TimeoutError` if a shard's lock is stuck."""
 
     def __init__(
         self, folder: Folder, max_bytes: int, admission: bool, on_shortage: Callable[[str], None]
     ) -> None:
         self.folder = folder
-        self._history = History(folder.ledger, _COUNTS_SIZE, max_bytes)
+        self._history = History(folder.usage_file, _COUNTS_SIZE, max_bytes)
         self._max_bytes = max_bytes - _COUNTS_SIZE - max_bytes // HISTORY_FRACTION
         self._admission = admission
         self._on_shortage = on_shortage
@@ -87,7 +87,7 @@ class Space:
 
     def recount(self) -> int:
         """Count every shard afresh, and return the total."""
-        for pool in (KEPT, PASSING):
+        for pool in (PROTECTED, PROBATIONARY):
             for shard in range(SHARDS):
                 with suppress(OSError):
                     self._scan(pool, shard)
@@ -95,8 +95,8 @@ class Space:
 
     def clear(self) -> None:
         """Unlike caching, this may not pass over a busy shard, so it comes back to those."""
-        give_up = time.monotonic() + _CLEAR_PATIENCE_SECONDS
-        left = deque((pool, shard) for pool in (KEPT, PASSING) for shard in range(SHARDS))
+        give_up = time.monotonic() + _CLEAR_TIMEOUT_SECONDS
+        left = deque((pool, shard) for pool in (PROTECTED, PROBATIONARY) for shard in range(SHARDS))
         while left:
             pool, shard = left.popleft()
             try:
@@ -107,7 +107,7 @@ class Space:
                     raise
                 left.append((pool, shard))
                 time.sleep(0.01)
-        os.ftruncate(self.folder.ledger, _COUNTS_SIZE)
+        os.ftruncate(self.folder.usage_file, _COUNTS_SIZE)
 
     @contextmanager
     def create(self, name: Name, size: int, keep: bool, pool: int | None = None) -> Iterator[int]:
@@ -145,14 +145,16 @@ class Space:
             return self._unlink(pool, shard, path)
 
     def promote(self, name: Name, size: int) -> None:
-        """Move a passing file to the kept pool."""
+        """Move a probationary file to the protected pool."""
         self._choose_pool(name, weight(size), self.budget(), keep=True)
         root = self.folder.root
         with self._locked(name.shard):
-            self._add(KEPT, name.shard, weight(size))
-            self._make_parents(name.path(KEPT))
-            os.rename(name.path(PASSING), name.path(KEPT), src_dir_fd=root, dst_dir_fd=root)
-            self._add(PASSING, name.shard, -weight(size))
+            self._add(PROTECTED, name.shard, weight(size))
+            self._make_parents(name.path(PROTECTED))
+            os.rename(
+                name.path(PROBATIONARY), name.path(PROTECTED), src_dir_fd=root, dst_dir_fd=root
+            )
+            self._add(PROBATIONARY, name.shard, -weight(size))
 
     def budget(self, size: int = 0) -> int:
         """What the folder may hold. Reports a shortage if the volume cannot spare `size` bytes."""
@@ -170,26 +172,26 @@ class Space:
 
     def _choose_pool(self, name: Name, size: int, budget: int, keep: bool) -> int:
         if not self._admission:
-            return KEPT
-        kept = self.usage()[KEPT] + size
-        if kept <= budget * _admission.FIRST_USE_SHARE:
-            return KEPT
+            return PROTECTED
+        protected = self.usage()[PROTECTED] + size
+        if protected <= budget * policy.FIRST_USE_SHARE:
+            return PROTECTED
         now = time.time_ns()
         earlier = self._history.get(name.number)
-        if not keep and kept <= budget * _admission.share(earlier):
-            return KEPT
-        victim = self._victim(KEPT) if keep or earlier.last else None
-        if victim and (keep or _admission.displaces(earlier, now, victim.used)):
-            self._evict(KEPT, victim)
-            return KEPT
+        if not keep and protected <= budget * policy.share(earlier):
+            return PROTECTED
+        victim = self._victim(PROTECTED) if keep or earlier.last else None
+        if victim and (keep or policy.displaces(earlier, now, victim.used)):
+            self._evict(PROTECTED, victim)
+            return PROTECTED
         self._history.set(name.number, earlier.then(now))
-        return PASSING
+        return PROBATIONARY
 
     def _evict_down_to(self, budget: int, draft: str) -> None:
         while sum(usage := self.usage()) > budget:
-            # Kept files give way too if they leave no room to pass, as when the budget shrinks.
-            crowded = usage[KEPT] > budget * _CROWDED_SHARE
-            for pool in (KEPT, PASSING) if crowded else (PASSING, KEPT):
+            # Protected files go first if they crowd out the others, as when the budget shrinks.
+            crowded = usage[PROTECTED] > budget * _CROWDED_SHARE
+            for pool in (PROTECTED, PROBATIONARY) if crowded else (PROBATIONARY, PROTECTED):
                 if (victim := self._victim(pool)) and victim.path != draft:
                     self._evict(pool, victim)
                     break
@@ -241,14 +243,16 @@ class Space:
                 descriptor = os.open(directory, os.O_RDONLY, dir_fd=self.folder.root)
                 try:
                     for entry in os.listdir(descriptor):
-                        claim.beat()
+                        claim.heartbeat()
                         with suppress(FileNotFoundError):
                             status = os.lstat(entry, dir_fd=descriptor)
                             total += weight(status.st_size)
                             found.append(_Victim(status.st_atime_ns, shard, f"{directory}/{entry}"))
                 finally:
                     os.close(descriptor)
-            os.pwrite(self.folder.ledger, _COUNT.pack(total), (pool * SHARDS + shard) * _COUNT.size)
+            os.pwrite(
+                self.folder.usage_file, _COUNT.pack(total), (pool * SHARDS + shard) * _COUNT.size
+            )
         return found
 
     def _unlink(self, pool: int, shard: int, path: str) -> bool:
@@ -275,14 +279,14 @@ class Space:
                 os.mkdir(directory, 0o700, dir_fd=self.folder.root)
 
     def _counts(self) -> "array.array[int]":
-        counts = os.pread(self.folder.ledger, _COUNTS_SIZE, 0)
+        counts = os.pread(self.folder.usage_file, _COUNTS_SIZE, 0)
         return array.array("q", counts.ljust(_COUNTS_SIZE, b"\0"))
 
     def _add(self, pool: int, shard: int, change: int) -> None:
         offset = (pool * SHARDS + shard) * _COUNT.size
-        stored = os.pread(self.folder.ledger, _COUNT.size, offset).ljust(_COUNT.size, b"\0")
-        count = min(max(_COUNT.unpack(stored)[0], 0), 1 << 60)  # The ledger may be damaged too.
-        os.pwrite(self.folder.ledger, _COUNT.pack(max(count + change, 0)), offset)
+        stored = os.pread(self.folder.usage_file, _COUNT.size, offset).ljust(_COUNT.size, b"\0")
+        count = min(max(_COUNT.unpack(stored)[0], 0), 1 << 60)  # It may be damaged.
+        os.pwrite(self.folder.usage_file, _COUNT.pack(max(count + change, 0)), offset)
 
     def _locked(self, shard: int) -> Claim:
         while not isinstance(got := self.folder.locks.claim(shard), Claim):

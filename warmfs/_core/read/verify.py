@@ -1,0 +1,223 @@
+"""Checks every whole read against the store's checksum. No backend has to.
+
+The stores' checksums cover whole files. A small file arrives in one reply, so it is checked before
+anyone sees it, once however often it is read. A larger one is checked as it is read from its first
+byte to its last.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from warmfs._core.requests.download import Download
+from warmfs._core.store import Store
+from warmfs._util.checksums import CRCS, Bytes
+from warmfs._util.target import Target
+from warmfs.cache._source import Memo, Receiver
+from warmfs.errors import ChecksumError, changed
+from warmfs.plugins import Checksum, FileStat, ReadRequest
+
+SMALL_FILE = 256 * 1024
+"""The default block size."""
+
+
+def _damaged(path: str, expected: Checksum, value: int) -> ChecksumError:
+    return ChecksumError(
+        f"{path!r} arrived damaged: its {expected.algorithm} is {value:08x}, and the store says "
+        f"{expected.value:08x}"
+    )
+
+
+class Verifier:
+    """An observer of reads. It follows those that go on without a gap from the file's start.
+
+    On a mismatch it calls `discard` and raises `ChecksumError`, before the last bytes are returned.
+    """
+
+    __slots__ = (
+        "_discard", "_expected", "_head", "_progress", "_revision", "_stat", "_store",
+    )  # fmt: skip
+
+    def __init__(
+        self, store: Store, stat: FileStat, revision: str | None, discard: Callable[[], object]
+    ) -> None:
+        self._store, self._stat, self._revision, self._discard = store, stat, revision, discard
+        self._expected = stat.checksum
+        self._head = bytearray() if stat.partial and not stat.checksum else None
+        """The first bytes, while the checksum is unknown. Asking for it costs a request, which a
+        look at a file's header should not pay."""
+        # One tuple, so that threads sharing a handle cannot pair an offset with the wrong CRC.
+        self._progress = (0, 0)
+
+    def feed(
+        self, start: int, data: Bytes, memo: Memo | None = None, crc32c: int | None = None
+    ) -> None:
+        stop = start + len(data)
+        if (head := self._head) is not None:
+            if not start <= len(head) < stop:
+                return
+            if stop <= SMALL_FILE and stop < self._stat.size:
+                head[start:stop] = data
+                return
+            self._ask(head)
+        offset, before = self._progress
+        if self._expected is None or not start <= offset < stop:
+            return
+        algorithm = self._expected.algorithm
+        crc = CRCS[algorithm]
+        if start < offset:
+            value = crc.extend(data[offset - start :], before)
+        elif crc32c is not None and algorithm == "crc32c":
+            value = crc.combine(before, crc32c, len(data))
+        elif memo and isinstance(memo.memo, tuple) and memo.memo[:2] == (algorithm, before):
+            value = memo.memo[2]  # So a warm read pays next to nothing.
+        else:
+            value = crc.extend(data, before)
+            if memo:
+                memo.memo = (algorithm, before, value)
+        if stop == self._stat.size and value != self._expected.value:
+            self._store.counters.checksum_failures += 1
+            self._discard()
+            raise _damaged(self._stat.path, self._expected, value)
+        self._progress = (stop, value)
+
+    def _ask(self, head: bytearray) -> None:
+        with suppress(FileNotFoundError):
+            stat = self._store.stat(self._stat.path, self._revision, complete=True)
+            if stat.version == self._stat.version and stat.checksum:
+                self._progress = (len(head), CRCS[stat.checksum.algorithm].extend(head, 0))
+                self._expected = stat.checksum
+        self._head = None
+
+
+class SmallFile:
+    """The receiver of a whole small file. It calls `deliver` with the bytes once they are verified.
+
+    A listing has no checksums, and many stores leave them out of a reply to a range. A request for
+    each would double the cost of small files. So the version is tried as an MD5 first, where the
+    backend says that it may be one, and a bucket that turns out to have no checksums is not asked
+    again.
+    """
+
+    __slots__ = (
+        "_data", "_deliver", "_parent", "_revision", "_stat", "_store", "delivered", "download",
+        "target",
+    )  # fmt: skip
+
+    download: Download
+    """The one that is filling it. Whoever starts the first sets this, and then calls `finish`."""
+
+    def __init__(
+        self,
+        store: Store,
+        stat: FileStat,
+        revision: str | None,
+        deliver: Callable[[bytearray], object],
+        parent: Receiver | None = None,
+    ) -> None:
+        self._store, self._stat, self._revision = store, stat, revision
+        self._deliver, self._parent = deliver, parent
+        self._data = bytearray(stat.size)
+        self.target = Target([(0, self._data)])
+        self.delivered = False
+
+    @property
+    def wanted(self) -> bool:
+        return self._parent is None or self._parent.wanted
+
+    def on_cancel(self, wake: Callable[[], object]) -> None:
+        if self._parent:
+            self._parent.on_cancel(wake)
+
+    def progressed(self) -> None:
+        # Not left to `finish`, since a hedge may complete it while the first attempt is stuck.
+        if self.target.filled == self._stat.size and not self.delivered and self._is_intact():
+            self.delivered = True
+            self._deliver(self._data)
+
+    def fetch(self) -> None:
+        """Download it by its version, and deliver it or raise."""
+        self._download()
+        self.finish()
+
+    def finish(self) -> None:
+        """Settle any doubt about the bytes that have arrived, with more requests."""
+        try:
+            if not self.delivered and self.target.filled == self._stat.size:
+                self._resolve()
+        finally:
+            del self.download  # It refers back to this object.
+
+    def _download(self) -> None:
+        stat = self._stat
+        request = ReadRequest(stat.path, 0, stat.size, stat.version, self._revision)
+        self.download = Download(self._store, request, self)
+        self.download.run()
+
+    def _is_intact(self) -> bool:
+        """False also if only a request can tell."""
+        if checksum := self._checksum():
+            return CRCS[checksum.algorithm].extend(self._data, 0) == checksum.value
+        if md5 := self._md5():
+            return hashlib.md5(self._data, usedforsecurity=False).hexdigest() == md5
+        return not self._may_ask()
+
+    def _resolve(self) -> None:
+        store, path, first = self._store, self._stat.path, self._data
+        if not (self._checksum() or self._md5()):
+            self._ask()
+            if self._is_intact():
+                return self.progressed()
+        self._data = bytearray(len(first))
+        self.target = Target([(0, self._data)])
+        self._download()
+        if self.target.filled < len(first):  # It is no longer wanted.
+            return None
+        if not self._checksum() and self._data == first:
+            # The same bytes twice are damaged only if a CRC says so. Otherwise the version is no
+            # MD5, as with some kinds of encryption.
+            self._ask()
+            if not self._checksum() or self._is_intact():
+                store.buckets_without_md5.add(self._bucket())
+                return self.progressed()
+        store.counters.checksum_failures += 1
+        store.counters.retries += 1
+        if self.delivered:
+            return None
+        if checksum := self._checksum():
+            raise _damaged(path, checksum, CRCS[checksum.algorithm].extend(self._data, 0))
+        raise ChecksumError(f"{path!r} arrived damaged twice: its MD5 is not the store's")
+
+    def _ask(self) -> None:
+        store, path = self._store, self._stat.path
+        if not self._stat.partial:
+            return
+        try:
+            stat = store.request(store.backend.stat, path, self._revision)
+        except FileNotFoundError as error:
+            raise changed(path) from error
+        if stat.version != self._stat.version:
+            raise changed(path)
+        self._stat = replace(stat, partial=False)
+        if not stat.checksum:
+            store.buckets_without_checksums.add(self._bucket())
+
+    def _checksum(self) -> Checksum | None:
+        reply = self.download.stat
+        return self._stat.checksum or (reply.checksum if reply else None)
+
+    def _md5(self) -> str | None:
+        md5 = self._store.backend._probable_md5(self._stat)
+        return md5 if md5 and self._bucket() not in self._store.buckets_without_md5 else None
+
+    def _may_ask(self) -> bool:
+        store = self._store
+        return (
+            self._stat.partial
+            and store.backend._stat_may_add_checksum
+            and self._bucket() not in store.buckets_without_checksums
+        )
+
+    def _bucket(self) -> str:
+        return self._stat.path.partition("/")[0] if self._store.backend._has_buckets else ""
