@@ -120,10 +120,18 @@ CLASSES = {
 
 COMMANDS = {
     "warmfs": "--debug --plugin --version",
-    "warmfs ls": "--json --long --option --recursive -R -l -o -r",
+    "warmfs ls": "--human-readable --json --long --option --recursive -R -h -l -o -r",
+    "warmfs du": "--human-readable --json --max-depth --option --summarize -d -h -o -s",
     "warmfs stat": "--json --option -o",
     "warmfs cat": "--option --range -o",
-    "warmfs cp": "--json --no-clobber --option --recursive --target-option -O -R -n -o -r",
+    "warmfs cp": """
+        --follow-links --json --no-clobber --option --recursive --target-option -L -O -R -n -o -r
+    """,
+    "warmfs sync": """
+        --delete --dry-run --exclude --follow-links --json --option --size-only --target-option
+        -L -O -o
+    """,
+    "warmfs mv": "--json --option --recursive --target-option -O -R -o -r",
     "warmfs rm": "--dry-run --force --json --option --recursive -R -f -o -r",
     "warmfs warm": "--json --max-bytes --option --shared-dir -o",
     "warmfs cache": "",

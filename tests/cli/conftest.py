@@ -35,6 +35,7 @@ class Result(NamedTuple):
 def cli(capfdbinary, tmp_path, monkeypatch):
     """Runs a command in this process, with fresh caches and the options of `stores`."""
     monkeypatch.setenv("WARMFS_SHARED_DIR", str(tmp_path / "shared"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", os.environ["no_proxy"])  # The demo changes it.
 
     def call(*arguments, stores=()):

@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 
 import itertools
+import json
 import os
 
 import pytest
@@ -263,3 +264,126 @@ def test_kept_versions(cli, stores):
     assert run("cp", old, url(gcs, "copy")).lines == run("rm", old).lines == []
     assert gcs.files() == {"copy": b"old", "file": b"new"}
     assert run("cat", old).status == 1
+
+
+def test_h_is_for_sizes_beside_a_url_and_for_help_alone(on, cli):
+    assert on("ls", "-lh", "@d").lines == on("ls", "-l", "@d").lines
+    assert on("du", "-sh", "@d").lines == on("du", "@d").lines
+    assert cli("ls", "-h").lines[0].startswith("Usage:")
+
+
+def test_du(on, store):
+    def rows(*words):
+        found = on("du", "--json", *words).json
+        return [(r["url"].removeprefix(url(store, "")), r["bytes"], r["files"]) for r in found]
+
+    assert on("du", "@d").lines == [f"2.0 KiB  3 files  {url(store, 'd/')}"]
+    assert rows("-d1", "@") == [("d/", 2051, 3), ("e/", 1, 1), ("", 2052, 5)]
+    assert rows("@d/*") == [("d/a.txt", 1, 1), ("d/b.csv", 2, 1), ("d/s/", 2048, 1)]
+    assert "No such file" in on("du", "@missing", "@d").failure()
+
+
+def test_cp_says_what_it_skips(cli, stores):
+    local, gcs = stores("file"), stores("gs")
+    local.fill(TREE)
+    os.symlink("../e", local / "d/link")
+    os.symlink("nowhere", local / "d/broken")
+    os.mkfifo(local / "d/pipe\x1b")
+    result = cli("cp", "-r", "--json", local / "d", url(gcs, "one"), stores=[gcs])
+    assert (result.status, json.loads(result.data)["skipped"]) == (0, 3)
+    assert result.err.splitlines() == [
+        f"warmfs: skipped {local / 'd/broken'}: a broken link",
+        f"warmfs: skipped {local / 'd/link'}: a link to a directory, which -L follows",
+        f"warmfs: skipped {local / 'd/pipe'}\\x1b: a named pipe",
+    ]
+    assert cli("cp", "-rL", local / "d", url(gcs, "two"), stores=[gcs]).err.count("skipped") == 2
+    assert cli("cp", local / "d/*", url(gcs, "three"), stores=[gcs]).err.count("skipped") == 2
+    assert [name for name in gcs.names() if "link" in name] == ["two/link/a.txt"]
+
+
+def test_a_disk_that_ignores_case_fails_a_move_and_keeps_the_sources(cli, stores, monkeypatch):
+    gcs, local, lstat = stores("gs"), stores("file"), os.lstat
+    files = gcs.fill({"d/A": b"1", "d/a": b"2"})
+    monkeypatch.setattr(os, "lstat", lambda path: lstat(path.replace("/A", "/a")))
+    problem = cli("mv", url(gcs, "d"), local / "d", stores=[gcs]).failure()
+    monkeypatch.undo()
+    assert "one name on this disk" in problem
+    assert gcs.files() == files
+
+
+def test_cp_with_standard_input_and_output(on, store, tmp_path, monkeypatch):
+    data = content(9 * MIB)
+    (tmp_path / "input").write_bytes(data)
+    monkeypatch.chdir(tmp_path)
+    with open("input") as file:
+        monkeypatch.setattr("sys.stdin", file)
+        assert on("cp", "-n", "--json", "-", "@top").json["skipped"] == 1
+        for directory in ("@d", "@new/"):
+            assert "Is a directory" in on("cp", "-", directory).failure()
+        assert on("cp", "--json", "-", "@new/big").json["bytes"] == len(data)
+    assert store.files() == TREE | {"new/big": data}
+    assert on("cp", "@d/b.csv", "@new/big", "-") == (0, b"bb" + data, "")
+    assert not os.path.exists("-")
+    for words in ("cp - -", "cp - @top @new", "cp --json @top -", "cp -r @d -", "mv @top -"):
+        assert "standard" in on(*words.split()).failure(2)
+
+
+@pytest.mark.parametrize(("first", "second"), [*itertools.product(["file", "gs", "s3"], repeat=2)])
+def test_mv_between_any_two_stores(cli, stores, first, second):
+    source, target = stores(first), stores(second)
+    source.fill(TREE)
+    words = url(source, "d"), url(source, "top"), url(target, "new")
+    assert cli("mv", "--json", *words, stores=[source, target]).json["files"] == 4
+    assert target.files() == {f"new/{name}": TREE[name] for name in TREE if name != "e/a.txt"}
+    assert source.fs.ls(source.top, detail=False) == [source / "e"]
+
+
+@pytest.mark.parametrize(
+    ("words", "left"),
+    [
+        ("@top @new", "d/a.txt d/b.csv d/s/c.txt e/a.txt new"),
+        ("@d @new", "e/a.txt new/a.txt new/b.csv new/s/c.txt top"),
+        ("@d/s @e", "d/a.txt d/b.csv e/a.txt e/s/c.txt top"),
+        ("@d/ @e", "e/a.txt e/b.csv e/s/c.txt top"),
+        ("@d/* @new", "d/s/c.txt e/a.txt new/a.txt new/b.csv top"),
+        ("-r @d/* @new", "e/a.txt new/a.txt new/b.csv new/s/c.txt top"),
+    ],
+)
+def test_where_mv_puts_things(on, store, words, left):
+    assert on("mv", *words.split()).lines == []
+    assert store.names() == left.split()
+
+
+def test_mv_refuses_before_it_moves(on, store):
+    problems = {
+        "@top @missing @new": "No such file",
+        "@*/a.txt @new": "would both be",
+        "@top @top": "onto itself",
+        "@d @d/s": "into itself",
+    }
+    for words, problem in problems.items():
+        assert problem in on("mv", *words.split()).failure()
+    assert store.files() == TREE
+
+
+def test_mv_renames_a_local_directory_and_a_link(cli, stores):
+    local = stores("file")
+    local.fill(TREE)
+    os.symlink(local / "e", local / "link")
+    inode = os.stat(local / "d").st_ino
+    assert cli("mv", local / "d", local / "link", local / "new").lines == []
+    assert os.stat(local / "new/d").st_ino == inode
+    assert (os.readlink(local / "new/link"), local.get("e/a.txt")) == (local / "e", b"e")
+
+
+def test_mv_keeps_the_sources_after_a_failure_and_spares_a_bucket(cli, stores):
+    source, target = stores("gs"), stores("s3")
+    source.fill(TREE)
+    words = "mv", f"gs://{source.bucket}/", url(target, "")
+    assert "with -r" in cli(*words, stores=[source, target]).failure()
+    target.refuse(lambda method, name: method == "PUT" and name.endswith("c.txt"))
+    assert cli(*words, "-r", stores=[source, target]).status == 1
+    assert source.files() == TREE
+    target.server.faults.clear()
+    assert cli(*words, "-r", stores=[source, target]).lines == []
+    assert cli("ls", f"gs://{source.bucket}", stores=[source]).lines == []

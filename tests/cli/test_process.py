@@ -9,12 +9,13 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import contextmanager
 
 import pytest
 
 from tests.support import MIB, ROOT, content, eventually, run_script, start_script
-from warmfs.testing import GCSServer, Link
+from warmfs.testing import Fault, GCSServer, Link
 
 
 def _default_signals():
@@ -66,6 +67,42 @@ def test_an_interrupted_upload_is_aborted(slow, tmp_path):
         assert process.communicate(timeout=120) == (b"", b"")
         assert process.returncode == -signal.SIGINT
     assert (slow.names("bucket"), slow.open_uploads) == (["d/big"], [])
+
+
+@pytest.mark.parametrize("command", ["mv", "sync"])
+def test_an_interrupt_deletes_nothing_and_sync_resumes(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (source := tmp_path / "data").mkdir()
+    names = [f"{number:03}" for number in range(400)]
+    for name in names:
+        (source / name).write_text(name)
+    with GCSServer() as server:
+        server.put("bucket", "stale", b"")
+        # These files are retried for ever, so the signal cannot come too late.
+        server.inject(Fault(kind="upload", when=lambda each: each.name >= "100", status=503))
+        words = f"{source}/", "gs://bucket", *["--delete"] * (command == "sync")
+        with started(command, *words, server=server) as process:
+            eventually(lambda: len(server.names("bucket")) > 100, 60)
+            process.send_signal(signal.SIGTERM)
+            time.sleep(0.2)
+            server.clear_faults()
+            assert process.wait(60) == -signal.SIGTERM
+        *done, last = server.names("bucket")
+        assert (last, sorted(os.listdir(source))) == ("stale", names)
+        server.clear_log()
+        with started("sync", "--delete", source, "gs://bucket", server=server) as process:
+            assert process.wait(60) == 0
+        assert server.names("bucket") == names
+        assert sum(each.kind == "upload" for each in server.requests) == len(names) - len(done) > 0
+
+
+def test_an_interrupt_abandons_what_came_from_standard_input(server):
+    with started("cp", "-", "gs://bucket/new", server=server, stdin=subprocess.PIPE) as process:
+        process.stdin.write(bytes(MIB))  # More than a pipe holds, so the command is reading.
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+    assert server.names("bucket") == []
 
 
 def test_a_signal_that_another_thread_receives_still_ends_the_command():

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import random
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from warmfs.cli._errors import explain
 from warmfs.cli._options import Option, Size, json_flag, storage_options
 from warmfs.cli._output import Advance, complain, counted, progress, say, say_json, say_table
 from warmfs.cli._places import Place, places
-from warmfs.plugins import Capability, FileStat, ListRequest
+from warmfs.plugins import FileStat
 
 _MIB = 1 << 20
 _SAMPLE = 1000  # Entries to choose among: a bucket may hold billions.
@@ -106,20 +105,7 @@ def _sample(place: Place) -> list[FileStat]:
     entries = place.entries()
     if place.is_pattern or not entries[0].is_dir:
         return entries
-    return list(islice(_walk(place, entries[0].path), _SAMPLE))
-
-
-def _walk(place: Place, top: str) -> Iterator[FileStat]:
-    """What lies below `top`, a page at a time."""
-    store = place.storage.store
-    recursive = Capability.RECURSIVE_LIST in store.capabilities and top != store.backend.root
-    waiting = deque([top])
-    while waiting:
-        path = waiting.popleft()
-        for entry in place.storage.names.iter_entries(ListRequest(path, recursive=recursive)):
-            if entry.is_dir and not (recursive or entry.is_link or entry.path == path):
-                waiting.append(entry.path)
-            yield entry
+    return list(islice(place.walk(entries[0].path), _SAMPLE))
 
 
 def _workloads(files: Sequence[FileStat], limit: int) -> list[Workload]:

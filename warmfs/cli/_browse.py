@@ -14,7 +14,7 @@ import click
 
 from warmfs._stats import format_size
 from warmfs.cli._errors import Failures
-from warmfs.cli._options import Option, Size, json_flag, storage_options
+from warmfs.cli._options import Option, Size, human_flag, json_flag, storage_options
 from warmfs.cli._output import counted, plain, progress, say, say_json, say_table, write
 from warmfs.cli._places import Place, keep_little, places
 from warmfs.errors import os_error
@@ -27,6 +27,7 @@ _CHUNK = 4 << 20
 @click.argument("urls", metavar="URL...", nargs=-1, required=True)
 @click.option("-l", "--long", is_flag=True, help="Show sizes, times in UTC, and a total.")
 @click.option("-r", "-R", "--recursive", is_flag=True, help="List the files at every depth.")
+@human_flag
 @json_flag
 @storage_options
 def ls(
@@ -128,8 +129,12 @@ def _parse_range(ctx: click.Context, param: click.Parameter, text: str) -> slice
 def cat(urls: Sequence[str], wanted: slice, options: Sequence[Option]) -> None:
     """Write files, or a range of their bytes, to standard output."""
     keep_little()
+    send_to_output(places(urls, options), wanted)
+
+
+def send_to_output(sources: Sequence[Place], wanted: slice) -> None:
     failures = Failures()
-    for place in places(urls, options):
+    for place in sources:
         with failures.reporting(), place.naming_errors():
             if place.is_pattern:
                 names = [place.url(entry.path) for entry in place.entries() if not entry.is_dir]

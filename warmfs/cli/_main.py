@@ -17,12 +17,15 @@ from warmfs.cli._bench import bench
 from warmfs.cli._browse import cat, ls, stat
 from warmfs.cli._cache import cache, warm
 from warmfs.cli._checkpoint import checkpoint
-from warmfs.cli._copy import cp
+from warmfs.cli._copy import cp, mv
 from warmfs.cli._demo import demo
 from warmfs.cli._errors import explain
+from warmfs.cli._options import WORDS
 from warmfs.cli._output import Stopped, complain
 from warmfs.cli._plugins import plugins
 from warmfs.cli._remove import rm
+from warmfs.cli._sync import sync
+from warmfs.cli._usage import du
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -30,6 +33,12 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        ctx.meta[WORDS] = args[1:]
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -52,7 +61,7 @@ def _show_version(ctx: click.Context, option: click.Parameter, asked: bool) -> N
 
 @click.group(
     cls=_Commands,
-    commands=[ls, stat, cat, cp, rm, warm, cache, checkpoint, plugins, bench, demo],
+    commands=[ls, du, stat, cat, cp, sync, mv, rm, warm, cache, checkpoint, plugins, bench, demo],
     context_settings={"help_option_names": ["-h", "--help"]},
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import click
 
+WORDS = "warmfs.words"
+"""The key in `Context.meta` of the words that follow the command's name."""
+
 
 class Size(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """A count of bytes, spelled as in the settings. With `signed`, it may be negative."""
@@ -97,5 +100,29 @@ target_options = click.option(
     type=_StorageOption(),
     multiple=True,
     help="A storage option of the target, which then takes none from -o. Repeatable.",
+)
+follow_links = click.option(
+    "-L",
+    "--follow-links",
+    is_flag=True,
+    help="Enter links to directories, instead of skipping them.",
+)
+
+
+def _help_if_alone(ctx: click.Context, option: click.Parameter, given: bool) -> None:
+    """Elsewhere -h asks for help, and it does here too if no URL comes with it."""
+    if given and ctx.meta.get(WORDS) == ["-h"]:
+        click.echo(ctx.get_help())
+        ctx.exit()
+
+
+human_flag = click.option(
+    "-h",
+    "--human-readable",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_help_if_alone,
+    help="Show sizes in KiB, MiB and so on, as is the default. --json gives bytes.",
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +14,7 @@ import click
 import warmfs
 from warmfs._core.tree.paths import Location
 from warmfs.cli._options import Option, nested
-from warmfs.plugins import FileStat
+from warmfs.plugins import Capability, FileStat, ListRequest
 
 if TYPE_CHECKING:
     from warmfs._core.storage import Storage
@@ -31,13 +33,13 @@ class Place:
     fs: "WarmFileSystem"
     options: dict[str, Any]
 
-    @property
+    @cached_property
     def storage(self) -> "Storage":
         from warmfs.front._entry import storage_of
 
         return storage_of(self.fs)
 
-    @property
+    @cached_property
     def location(self) -> Location:
         return self.storage.locate(self.given)
 
@@ -61,10 +63,22 @@ class Place:
         """What to open for one of this place's entries."""
         return self.given if self.revision else self.url(stat.path)
 
-    def entries(self, recursive: bool = False) -> list[FileStat]:
+    def entries(self, recursive: bool = False, fresh: bool = False) -> list[FileStat]:
         """What the URL names or matches. `FileNotFoundError` if that is nothing."""
         with self.naming_errors():
-            return self.storage.names.expand(self.location, recursive).entries
+            return self.storage.names.expand(self.location, recursive, fresh=fresh).entries
+
+    def walk(self, top: str) -> Iterator[FileStat]:
+        """What lies below the directory `top`, a page at a time, so that memory stays small."""
+        store = self.storage.store
+        recursive = Capability.RECURSIVE_LIST in store.capabilities and top != store.backend.root
+        waiting = deque([top])
+        while waiting:
+            path = waiting.popleft()
+            for entry in self.storage.names.iter_entries(ListRequest(path, recursive=recursive)):
+                if entry.is_dir and not (recursive or entry.is_link or entry.path == path):
+                    waiting.append(entry.path)
+                yield entry
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -107,6 +121,16 @@ def places(
             chosen.setdefault("cache", False)
         found.append(Place(url, warmfs.filesystem(scheme, **chosen), chosen))
     return found
+
+
+def sources_and_target(
+    sources: Sequence[str], target: str, options: Sequence[Option], target_options: Sequence[Option]
+) -> tuple[list[Place], Place]:
+    """A target that has options of its own takes none of the others."""
+    if target_options:
+        return places(sources, options), places([target], target_options)[0]
+    *origins, goal = places([*sources, target], options)
+    return origins, goal
 
 
 def keep_little() -> None:

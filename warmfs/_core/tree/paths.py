@@ -4,6 +4,7 @@ A path is normalised: it has no scheme, and no trailing slash unless it is the r
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -59,6 +60,11 @@ def common_path(paths: Iterable[str]) -> str:
             break
         shared.append(names[0])
     return "/".join(shared)
+
+
+def fold(path: str) -> str:
+    """Equal for paths that some disks take for one: they differ only in case or Unicode form."""
+    return unicodedata.normalize("NFD", path).casefold()
 
 
 def has_wildcard(path: str) -> bool:

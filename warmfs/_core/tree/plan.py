@@ -17,6 +17,7 @@ from warmfs._core.tree.paths import (
     basename,
     below,
     common_path,
+    fold,
     join,
     literal_prefix,
     parent,
@@ -49,6 +50,18 @@ def flaw_of_name(target: Storage, name: str) -> str | None:
     if target.has_buckets and _SURROGATE.search(name):
         return "is not UTF-8, as an object's name must be"
     return None
+
+
+def check_distinct(target: Storage, paths: Iterable[str]) -> None:
+    """After a copy, raise `OSError` if a disk that ignores case has made two files into one."""
+    if not target.has_os_paths:
+        return
+    seen: dict[str, str] = {}
+    for path in paths:
+        if (other := seen.setdefault(fold(path), path)) != path:
+            status = os.lstat(path)
+            if status.st_nlink == 1 and os.path.samestat(status, os.lstat(other)):
+                raise OSError(f"{other!r} and {path!r} are one name on this disk, so one is lost")
 
 
 @dataclass(frozen=True)
@@ -97,7 +110,7 @@ class Planner:
         """The new name of `path`, which `source` names: `target`, or a place inside it."""
         if is_dir and source.slash:
             return target.literal
-        if target.slash or self._is_directory(target.literal):
+        if target.slash or self.is_directory(target.literal):
             return self.inside(target.literal, basename(path), path)
         return writable_path(target)
 
@@ -166,7 +179,7 @@ class Planner:
             return (there := look(self.target)) is not None and there == look(self.source)
         return False
 
-    def _is_directory(self, target: str) -> bool:
+    def is_directory(self, target: str) -> bool:
         with suppress(PermissionError):  # One who may only create objects can still upload.
             stat = self.target.names.find_info(target)
             return stat is not None and stat.is_dir

@@ -18,7 +18,7 @@ from warmfs._core.tree.delete import Deletion, is_file_or_link
 from warmfs._core.tree.links import warn_skipped
 from warmfs._core.tree.namespace import bulk
 from warmfs._core.tree.paths import Location, ancestors, basename, parent
-from warmfs._core.tree.plan import Locations, Pair, Planner
+from warmfs._core.tree.plan import Locations, Pair, Planner, check_distinct
 from warmfs._core.tree.progress import SILENT, Progress
 from warmfs._core.write.file import WriteFile, denial_as_error
 from warmfs.errors import UnsupportedError, changed
@@ -135,15 +135,21 @@ class Transfer:
         self._progress.set_total(len(files))
         copy = partial(self._copy_one_of_many, ignore_missing)
         serial = len(files) == 1 or self._deferred  # A transaction belongs to this thread.
+        copied = []
         try:
-            for done in map(copy, files) if serial else bulk.map(copy, files, _FILES_IN_FLIGHT):
+            outcomes = map(copy, files) if serial else bulk.map(copy, files, _FILES_IN_FLIGHT)
+            for done, pair in zip(outcomes, files, strict=True):
                 self._progress.advance(int(done))
+                if done:
+                    copied.append(pair.target)
         except BaseException:
             self.stop()
             for lock in list(self._running):
                 with lock:  # Wait until that file has aborted its write.
                     pass
             raise
+        if not (self._stopped or self._deferred or ignore_missing):
+            check_distinct(self._target, copied)
 
     def move(
         self, sources: Locations, targets: Locations, recursive: bool, maxdepth: int | None
@@ -160,6 +166,28 @@ class Transfer:
         planner = replace(self._planner, recursive=recursive, maxdepth=maxdepth, moving=True)
         self.move_pairs(planner.plan(sources, targets))
 
+    def move_trees(self, pairs: Sequence[Pair]) -> None:
+        """Run a plan in which each directory comes with all that it holds. Buckets stay.
+
+        A directory is renamed in one step, if the store can and its target does not exist yet.
+        """
+        directories = {pair.source.path for pair in pairs if pair.source.is_dir}
+        renamed = {
+            source.path
+            for source, target, _ in pairs
+            if source.is_dir
+            and parent(source.path) not in directories
+            and not (self._stopped or source.is_link or self._source.is_bucket(source.path))
+            and self._move_whole(Location.of(source.path, slash=True), Location.of(target))
+        }
+        # A file that shares the name of a directory is not inside it.
+        rest = [
+            pair
+            for pair in pairs
+            if renamed.isdisjoint(ancestors(pair.source.path + "/" * pair.source.is_dir))
+        ]
+        self.move_pairs(rest, keep_buckets=True)
+
     def move_pairs(self, pairs: Sequence[Pair], keep_buckets: bool = False) -> None:
         """Run the plan of a move. With `keep_buckets`, a bucket that is moved stays, empty."""
         self._source.store.require(Capability.WRITE, "moving")
@@ -175,6 +203,8 @@ class Transfer:
             if stat.is_link and stat.is_dir:
                 raise UnsupportedError(f"the link {stat.path!r} cannot be moved to another volume")
         self.copy_pairs(pairs)
+        if self._stopped:  # Some sources have no copy.
+            return
         deletion = Deletion(self._source, keep_buckets=keep_buckets)
         deletion.add_entries(pair.source for pair in pairs)
         deletion.run()
@@ -315,6 +345,8 @@ class Transfer:
 
     def _rename(self, pair: Pair) -> bool:
         """Returns False if the store cannot rename this pair, as between two volumes."""
+        if self._stopped:
+            return False
         store, source = self._target.store, pair.source.path
         self._make_directories([Pair(FileStat(source), pair.target)])
         try:
