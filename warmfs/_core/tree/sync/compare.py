@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import closing
 
+from warmfs._core.read.copying import Chunks, read_for_copy
 from warmfs._core.storage import Storage
 from warmfs._core.tree.progress import SILENT, Progress
 from warmfs._core.tree.sync.digests import ETAG, MD5, Digests, are_equal, digests_of, likely_md5
-from warmfs._core.tree.transfer import Chunks, read_for_copy
 from warmfs._util.checksums import CRCS
 from warmfs.errors import changed
 from warmfs.plugins import FileStat
