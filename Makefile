@@ -23,14 +23,14 @@ test-fallback: $(VENV)/.has-dev
 	WARMFS_PURE_PYTHON=1 $(TESTS) $(TRANSPORT_TESTS)
 
 # In a copy, since only a process that has loaded the sanitizer first can import this build. Python
-# does not free everything at exit, so leaks are not looked for.
+# does not free everything at exit, so leaks are not looked for; nor can memory use be measured.
 test-sanitized: $(VENV)/.has-dev
 	rm -rf build/sanitized && mkdir -p build/sanitized
 	cp -R warmfs tests hatch_build.py pyproject.toml build/sanitized
 	CFLAGS="$(STRICT) $(SANITIZE)" $(BIN)/python build/sanitized/hatch_build.py
 	cd build/sanitized && PYTHONPATH=$$PWD PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
-		$(abspath $(BIN))/python -m pytest -q -n auto -k "not pycurl" $(TRANSPORT_TESTS)
+		$(abspath $(BIN))/python -m pytest -q -n auto -k "not pycurl and not budget" $(TRANSPORT_TESTS)
 
 # What needs torch, pandas, Dask and the other consumers, or builds a fresh environment.
 test-all: $(VENV)/.has-consumers
