@@ -66,6 +66,7 @@ class Arena:
     def __init__(self) -> None:
         self._slab = memoryview(b"")
         self._next = 0
+        self._has_holes = False
         self._in_use: set[_Slot] = set()
         self._freed: deque[_Slot] = deque()
         self._on_free = self._freed.append
@@ -115,12 +116,19 @@ class Arena:
         self._spare_bytes = sum(length * len(slots) for length, slots in self._spares.items())
 
     def _release(self, slot: _Slot) -> None:
+        # Left to itself, the kernel would in time fill the holes again to make huge pages. The
+        # newest slab still needs those, so its turn comes when it is full.
+        if slot.slab is self._slab:
+            self._has_holes = True
+        else:
+            _advise(slot.slab, "MADV_NOHUGEPAGE")
         mapping: Any = slot.slab.obj
         mapping.madvise(mmap.MADV_DONTNEED, slot.start, slot.length)
 
     def _add_slab(self, length: int) -> None:
-        # Left as it is, the kernel would in time fill the old slab's holes to make huge pages.
-        _advise(self._slab, "MADV_NOHUGEPAGE")
+        if self._has_holes:
+            _advise(self._slab, "MADV_NOHUGEPAGE")
+            self._has_holes = False
         # Private, or a forked child's requests would land in its parent's blocks.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self._slab, self._next = memoryview(mmap.mmap(-1, max(_SLAB_BYTES, length), flags)), 0
