@@ -4,10 +4,13 @@ import gzip
 
 import pytest
 
+import warmfs
+from tests.backends.test_s3 import read
 from tests.backends.test_s3_writes import LARGE, commits, connect, put, sizes
 from tests.s3_server import S3Server
 from warmfs.errors import FileChangedError, TransientError, UnsupportedError
 from warmfs.filesystems.s3 import _wire
+from warmfs.filesystems.s3._backend import S3Backend
 from warmfs.plugins import WriteRequest
 
 
@@ -161,3 +164,52 @@ def test_an_append_keeps_the_stored_bytes_of_a_gzip_object(server, backend):
     server.put("bkt/f", old := gzip.compress(b"1" * 1000), ContentEncoding="gzip")
     put(backend, "bkt/f", more := gzip.compress(b"2"), "append")
     assert server.get("bkt/f") == old + more
+
+
+@pytest.fixture
+def stored(server):
+    """A gzip-encoded object of three blocks, on a store that inflates it."""
+    server.like_ceph, server.inflates = False, True
+    server.put("bkt/f", data := gzip.compress(LARGE[:600_000]), ContentEncoding="gzip")
+    return data
+
+
+@pytest.mark.parametrize("first", ["cat_file", "info", "ls"])
+def test_a_gzip_object_is_read_as_its_stored_bytes(server, stored, first):
+    fs = warmfs.filesystem("s3", **server.options)
+    getattr(fs, first)("bkt" if first == "ls" else "bkt/f")
+    assert fs.cat_file("bkt/f", 500_000, 500_010) == stored[500_000:500_010]
+    assert (fs.cat_file("bkt/f") == stored, fs.size("bkt/f")) == (True, len(stored))
+    assert fs.info("bkt/f")["ContentEncoding"] == "gzip"
+
+
+def test_gzip_is_accepted_only_for_an_object_that_needs_it(server, backend, stored):
+    server.put("bkt/plain", b"plain")
+    for path in ("bkt/f", "bkt/f", "bkt/plain"):
+        read(backend, path)
+    assert [seen.headers.get("accept-encoding") for seen in server.log] == [
+        None,
+        "gzip",
+        "gzip",
+        None,
+    ]
+
+
+def test_what_a_proxy_has_compressed_is_not_taken_for_the_object(server, backend, stored):
+    def compress(response):
+        response.set_data(gzip.compress(response.get_data()))
+        response.headers.update(
+            {"Content-Encoding": "gzip", "ETag": "W/" + response.headers["ETag"]}
+        )
+
+    assert read(backend, "bkt/f").data == stored
+    server.put("bkt/f", b"plain")
+    server.fail(when=lambda seen: "accept-encoding" in seen.headers, edit=compress, times=9)
+    assert read(backend, "bkt/f").data == b"plain"
+
+
+def test_a_store_that_always_inflates_says_so(server, backend, stored):
+    server.fail(times=99, edit=lambda response: response.headers.set("ETag", 'W/"weak"'))
+    for call in (read, S3Backend.stat, lambda *arguments: put(*arguments, b"+", "append")):
+        with pytest.raises(OSError, match="decompressed"):
+            call(backend, "bkt/f")

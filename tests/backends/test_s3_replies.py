@@ -176,7 +176,7 @@ def test_a_missing_bucket_is_called_a_bucket(server, backend, call):
 
 
 ROUNDS = 40
-JUNK = ["", "-1", "1e999", "9" * 400, "²", "%", "<x/>", "0001-01-01T00:00:00+23:59", "W/", "*"]
+JUNK = ["", "-1", "1e999", "9" * 5000, "²", "%", "<x/>", "0001-01-01T00:00:00+23:59", "W/", "*"]
 FUZZED = {
     "stat": lambda backend: backend.stat("bkt/d/f"),
     "list": lambda backend: backend.list(ListRequest("bkt/d")),

@@ -213,10 +213,10 @@ class Client:
             raise _PreparedError(request)
         work = attempt.work if operation in _replies.ANSWER_EARLY else None
         reply = _wire.send(self.transport, request, self.retry.deadline, work)
-        if operation in ("GetObject", "HeadObject") and _is_inflated(reply):
+        if operation in ("GetObject", "HeadObject") and _is_transcoded(reply, False):
             request.headers["Accept-Encoding"] = "gzip"  # Unsigned, since GCS rewrites it.
             reply = _wire.send(self.transport, request, self.retry.deadline, work)
-            if _is_inflated(reply):
+            if _is_transcoded(reply, True):
                 raise BadReplyError(_replies.INFLATED)
         attempt.answered = True
         self.overlaps.notice(reply.headers)
@@ -228,8 +228,8 @@ def _plain(reply: Any) -> Response:
     return Response(reply.status_code, dict(reply.headers), reply.content)
 
 
-def _is_inflated(reply: Any) -> bool:
-    return _replies.is_inflated(reply.status_code, reply.headers)
+def _is_transcoded(reply: Any, accepts_gzip: bool) -> bool:
+    return _replies.is_transcoded(reply.status_code, reply.headers, accepts_gzip)
 
 
 def _refusal(operation: str, error: exceptions.ClientError) -> RefusalError:

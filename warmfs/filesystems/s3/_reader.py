@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -20,6 +20,7 @@ from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._errors import RefusalError
 from warmfs.filesystems.s3._objects import EMPTY, from_headers, split
+from warmfs.filesystems.s3._replies import INFLATED, is_transcoded, size_of
 from warmfs.plugins import FileStat, ReadRequest, Sink
 
 R = TypeVar("R", Response, Response | None)
@@ -29,6 +30,7 @@ _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*?/\d{8}/([^/]+)/([^/]+)/aws4
 _NO_PAYLOAD = hashlib.sha256().hexdigest()
 _PER_REQUEST = ("authorization", "x-amz-date", "x-amz-security-token", "amz-sdk-", "user-agent")
 _WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
+_MAX_GZIP_PATHS = 10_000
 
 
 class _Pattern(NamedTuple):
@@ -45,17 +47,20 @@ class _UnsizedError(Exception):
     """A reply that was taken for an empty object's 416 turned out to be something else."""
 
 
+class _TranscodedError(Exception):
+    """A reply describes other bytes than the stored ones."""
+
+
 class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._patterns: dict[str, _Pattern | None] = {}
         self._located: set[str] = set()  # Buckets whose region botocore has had reason to learn.
+        self._gzip_paths: set[str] = set()  # Objects that were last served only with gzip accepted.
 
     def stat(self, path: str, revision: str | None) -> FileStat:
         def head(checksum: bool) -> Response:
-            url, headers = self._request("HEAD", path, revision, checksum)
-            deadline = self._client.retry.deadline
-            return self._client.transport.request("HEAD", url, headers, deadline=deadline)
+            return self._as_stored(path, lambda gzip: self._head(path, revision, checksum, gzip))
 
         checksum = self._client.asks_crc
         reply = self._following(path, lambda: head(checksum))
@@ -66,9 +71,9 @@ class Reader:
             self._client.explain(path, **_params(revision, checksum))
         if not reply.ok:
             raise self._error(reply, path)
-        if not (length := reply.headers.get("content-length", "")).isdecimal():
+        if (size := size_of(reply.headers)) is None:
             raise OSError(errno.EPROTO, "The store did not give the object's size", path)
-        return from_headers(path, reply.headers, int(length), partial=False)
+        return from_headers(path, reply.headers, size, partial=False)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         try:
@@ -77,6 +82,39 @@ class Reader:
             refusal = self._get(request, sink, False)
         if refusal is not None:
             raise self._error(refusal, request.path)
+
+    def _as_stored(self, path: str, send: Callable[[bool], R]) -> R:
+        """Call `send(accepts_gzip)` until a reply is of the stored bytes.
+
+        Some stores inflate a gzip-encoded object unless gzip is accepted. Always accepting it
+        would invite proxies to compress all other objects.
+        """
+        usual = path in self._gzip_paths
+        try:
+            return send(usual)
+        except _TranscodedError:
+            pass
+        try:
+            reply = send(not usual)
+        except _TranscodedError:
+            raise OSError(errno.EPROTO, f"The reply is not usable: {INFLATED}", path) from None
+        if usual:
+            self._gzip_paths.discard(path)
+        else:
+            if len(self._gzip_paths) >= _MAX_GZIP_PATHS:
+                self._gzip_paths.clear()
+            self._gzip_paths.add(path)
+        return reply
+
+    def _head(self, path: str, revision: str | None, checksum: bool, gzip: bool) -> Response:
+        url, headers = self._request("HEAD", path, revision, checksum)
+        if gzip:
+            headers["accept-encoding"] = "gzip"  # After signing, since GCS rewrites it.
+        deadline = self._client.retry.deadline
+        reply = self._client.transport.request("HEAD", url, headers, deadline=deadline)
+        if is_transcoded(reply.status, reply.headers, gzip):
+            raise _TranscodedError
+        return reply
 
     def _error(self, reply: Response, path: str) -> OSError:
         # A version that is a delete marker has a date, but no content.
@@ -93,6 +131,11 @@ class Reader:
         return pattern.region if pattern else None
 
     def _get(self, request: ReadRequest, sink: Sink, trust_416: bool) -> Response | None:
+        return self._as_stored(request.path, partial(self._get_once, request, sink, trust_416))
+
+    def _get_once(
+        self, request: ReadRequest, sink: Sink, trust_416: bool, gzip: bool
+    ) -> Response | None:
         path, client = request.path, self._client
         # No other range can be the whole object, and so come with its checksum.
         from_start = request.start == 0
@@ -100,6 +143,8 @@ class Reader:
         # Whether or not the store checks this, the transport holds the reply's ETag to it.
         if request.version not in (None, EMPTY) and not client.options.local_expiry_check:
             headers["if-match"] = request.version
+        if gzip:
+            headers["accept-encoding"] = "gzip"
         assumed_empty = False
 
         def stat() -> FileStat:
@@ -110,6 +155,8 @@ class Reader:
             return self.stat(path, request.revision)
 
         def describe(head: Response, size: int) -> FileStat:
+            if is_transcoded(head.status, head.headers, gzip):
+                raise _TranscodedError
             if assumed_empty or (head.status == 416 and size and trust_416 and from_start):
                 raise _UnsizedError
             if head.status == 416:

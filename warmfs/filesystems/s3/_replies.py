@@ -63,16 +63,25 @@ def check(operation: str, method: str, reply: Response) -> None:
         raise BadReplyError("it is a 404 with an HTML page")  # It would count as "already gone".
 
 
-def is_inflated(status: int, headers: Mapping[str, str]) -> bool:
-    """Whether the store has decompressed an object that it keeps with `Content-Encoding: gzip`.
+def is_transcoded(status: int, headers: Mapping[str, str], accepts_gzip: bool) -> bool:
+    """Whether the reply to a GET or a HEAD is of other bytes than the stored ones.
 
-    Cloudflare R2 and GCS do that unless the request accepts gzip.
+    Cloudflare R2 and GCS inflate an object that has `Content-Encoding: gzip` unless the request
+    accepts gzip. If it does, a proxy may compress an object instead. Either makes the ETag weak.
     """
-    if status != 200:  # They also ignore the range.
+    if status not in (200, 206):
         return False
-    if headers.get("x-goog-stored-content-encoding") == "gzip":
-        return headers.get("content-encoding") != "gzip"
-    return headers.get("etag", "").startswith("W/") and "content-length" not in headers
+    if stored := headers.get("x-goog-stored-content-encoding"):
+        return (stored == "gzip") != (headers.get("content-encoding") == "gzip")
+    # Some stores give every object a weak ETag, but they state its length.
+    is_weak = headers.get("etag", "").startswith("W/")
+    return is_weak and (accepts_gzip or (status == 200 and "content-length" not in headers))
+
+
+def size_of(headers: Mapping[str, str]) -> int | None:
+    """The size that the reply to a HEAD gives. GCS has its own header for a gzip-encoded object."""
+    stated = headers.get("content-length") or headers.get("x-goog-stored-content-length", "")
+    return int(stated) if stated.isdecimal() and len(stated) < 20 else None
 
 
 def _check_success(operation: str, reply: Response) -> None:
