@@ -53,7 +53,7 @@ CLASSES = {
     "Prefetch": "bytes_cached cancel done wait",
     "Settings": """
         block_size eviction max_bytes max_staleness shared shared_dir stat_max_age stat_max_entries
-        publish_unclosed
+        append_delay publish_unclosed
     """,
     "Stats": """
         as_dict backends bytes_fetched bytes_served bytes_written cached_bytes checksum_failures

@@ -27,6 +27,7 @@ class Settings:
     shared: bool = False
     shared_dir: str | None = None
     publish_unclosed: bool = False
+    append_delay: float = 0.0
 
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", re.ASCII)
@@ -112,6 +113,7 @@ _PARSERS: dict[str, _Parser] = {
     "shared": parse_switch,
     "shared_dir": _folder,
     "publish_unclosed": parse_switch,
+    "append_delay": parse_seconds,
 }
 
 _TENSORFLOW: dict[str, tuple[str, _Parser]] = {

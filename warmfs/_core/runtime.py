@@ -12,6 +12,7 @@ from typing import Any
 from warmfs import _settings
 from warmfs._core.invalidations import Invalidations
 from warmfs._core.listings import ListingCache
+from warmfs._core.made_directories import MadeDirectories
 from warmfs._settings import MIB, Settings
 from warmfs._stats import COUNTER_NAMES, Counters, Stats
 from warmfs._util.fork import reset_after_fork
@@ -136,6 +137,7 @@ def _with_locks(work: Callable[[], object]) -> None:
 class Runtime:
     def __init__(self) -> None:
         self.invalidations = Invalidations()
+        self.made_directories = MadeDirectories()
         self.caches_local_stats = False
         """Whether any filesystem has been told to cache the stats of local files."""
         self._configuration = _Configuration()
@@ -189,6 +191,7 @@ class Runtime:
         for variable, value in previous.displaced.items():
             _set_variable(variable, value)
         self.invalidations = Invalidations()
+        self.made_directories = MadeDirectories()
         self.caches_local_stats = False
         self._zero_counters()
 
@@ -227,10 +230,10 @@ runtime = Runtime()
 def configure(**settings: object) -> Settings:
     """Change settings for this process and the children it starts, and return all of them.
 
-    The settings are `max_bytes`, `block_size`, `max_staleness`, `stat_max_age`,
-    `stat_max_entries`, `eviction`, `shared`, `shared_dir` and `publish_unclosed`.
-    None puts one back to what the environment or the default says. Changing a setting of the block
-    cache empties it; open files keep working. After an error, nothing has changed.
+    The settings are `max_bytes`, `block_size`, `max_staleness`, `stat_max_age`, `stat_max_entries`,
+    `eviction`, `shared`, `shared_dir`, `publish_unclosed` and `append_delay`. None puts one back to
+    what the environment or the default says. Changing a setting of the block cache empties it; open
+    files keep working. After an error, nothing has changed.
     """
     return runtime.configure(settings).settings
 

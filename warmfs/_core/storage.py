@@ -11,9 +11,11 @@ from contextlib import suppress
 from errno import EEXIST, EISDIR
 from typing import Any, Literal, NamedTuple
 
+from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
 from warmfs._core.tree.namespace import Namespace
 from warmfs._core.tree.paths import Location
+from warmfs._core.tree.visible import VisibleNamespace
 from warmfs._core.write.file import Compressor, WriteFile
 from warmfs._core.write.unwinding import Caller, unclean_caller
 from warmfs._util.fork import reset_after_fork
@@ -55,6 +57,8 @@ class Storage:
         self.scheme = scheme
         self.store = store
         self.names = Namespace(store)
+        self.visible = VisibleNamespace(store)
+        """As `names`, with the directories that this process has made. It is what programs see."""
         self.normalize = normalize
         self._version_aware = version_aware
         # The backend's traits, which `Backend` explains.
@@ -132,7 +136,11 @@ class Storage:
 
         deferred = None if autocommit else self._thread.deferred
         at_close = deferred is None and autocommit is not False
-        file = WriteFile(self.store, request, at_close, compressor, offset, opened_under)
+        # Only a plain append may wait. A condition or an option could be refused too late.
+        is_plain = request == WriteRequest(request.path, "append") and autocommit is None
+        may_wait = is_plain and at_close and not self.store.local
+        delay = runtime.caches.settings.append_delay if may_wait else 0.0
+        file = WriteFile(self.store, request, at_close, compressor, offset, opened_under, delay)
         if deferred is not None:
             deferred.append(file)
         return file

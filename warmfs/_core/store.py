@@ -11,6 +11,7 @@ from itertools import repeat
 from typing import Any, TypeVar
 
 from warmfs._core import records
+from warmfs._core.appends import delayed_appends
 from warmfs._core.endpoint import endpoint_for
 from warmfs._core.listings import Listing
 from warmfs._core.records import StatEntry
@@ -142,6 +143,9 @@ class Store:
 
         `opening` says that the file is about to be read.
         """
+        if delayed_appends.files or delayed_appends.failures:
+            delayed_appends.flush(self.endpoint, path)
+            delayed_appends.raise_failure((self.endpoint, path))
         caches = runtime.caches
         max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
         since = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)[0]
@@ -194,6 +198,7 @@ class Store:
     @entry_point
     def listing(self, request: ListRequest, fresh: bool = False) -> list[FileStat]:
         """All pages, sorted. One that is `fresh` or has a prefix always comes from the store."""
+        delayed_appends.flush(self.endpoint, request.path, tree=True)
         listings = runtime.caches.listings
         key = listings.key_for(self._scope, request)
         max_age = 0 if fresh or request.prefix else self._or_default(self.listing_max_age)
@@ -207,6 +212,8 @@ class Store:
 
     def pages(self, request: ListRequest) -> Iterator[Page]:
         """The backend's own pages, uncached."""
+        if request.limit is None:  # A check that a directory exists must not wait for its logs.
+            delayed_appends.flush(self.endpoint, request.path, tree=True)
         return self._pages(request, self.call)
 
     def _pages(self, request: ListRequest, call: Callable[..., Page]) -> Iterator[Page]:
@@ -230,6 +237,8 @@ class Store:
     @contextmanager
     def changing(self, *paths: str, revision: str | None = None) -> Iterator[None]:
         """Around a change to these paths. Even one that fails may have happened."""
+        for path in paths if delayed_appends.files else ():
+            delayed_appends.flush(self.endpoint, path, tree=True)
         # After an interrupt in `__exit__`, the code below runs only when the generator is freed.
         # Until then, this keeps what was cached before the change from being used.
         self._invalidate(paths, written=False)
@@ -263,6 +272,8 @@ class Store:
     def _recall(
         self, path: str, revision: str | None, max_age: float, siblings: bool
     ) -> StatEntry | None:
+        if delayed_appends.files and (self.endpoint, path) in delayed_appends.files:
+            return None
         caches = runtime.caches
         since = runtime.invalidations.of_file(self.endpoint, path, siblings)[0]
         if cached := caches.stats.get((self._scope, path, revision or ""), max_age, since):

@@ -26,7 +26,7 @@ def mkdir(path: Path) -> None:
         _mark(place)
         return
     with suppress(FileExistsError):
-        changes.mkdir(place.storage.names, place.path, parents=False)
+        changes.mkdir(place.storage.visible, place.path, parents=False)
 
 
 @translated
@@ -38,7 +38,7 @@ def makedirs(path: Path) -> None:
     if place.has_directories:
         with suppress(FileExistsError):
             changes.make_directories(place.storage.names, place.path, exist_ok=True)
-    found = place.find(fresh=True)
+    found = place.find(fresh=True, stored=True)
     if found and not found.is_dir:
         raise os_error(errno.ENOTDIR, text(path))
     if not found and not place.has_directories:
@@ -49,7 +49,10 @@ def _mark(place: Located) -> None:
     """Store a marker, so that an empty directory of objects exists, if the store has them."""
     store = place.storage.store
     store.require(Capability.WRITE, "creating directories")
-    if place.find(fresh=True) or Capability.MARKERS not in store.capabilities:
+    if place.find(fresh=True, stored=True):
+        return
+    if Capability.MARKERS not in store.capabilities:
+        place.storage.visible.remember(place.path)
         return
     if place.is_bucket:  # A typo must not create a bucket.
         raise not_found(place.path)
@@ -83,7 +86,7 @@ def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
     source, target = locate(src), locate(dst)
     existing = None
     with suppress(PermissionError):  # One who may only create objects can still upload.
-        existing = target.find(fresh=True)
+        existing = target.find(fresh=True, stored=True)
     if existing and not overwrite:
         raise os_error(errno.EEXIST, text(dst))
     found = source.stat()
@@ -121,7 +124,7 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     store = source.storage.store
     if store.endpoint != target.storage.store.endpoint:
         raise UnsupportedError(f"{text(src)!r} and {text(dst)!r} are in different stores: copy it")
-    existing = target.find(fresh=True)
+    existing = target.find(fresh=True, stored=True)
     if existing and not overwrite:
         raise os_error(errno.EEXIST, text(dst))
     _require_parent(source)  # The order in which rename(2) finds fault.

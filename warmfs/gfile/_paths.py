@@ -42,14 +42,20 @@ class Located(NamedTuple):
         return self.storage.is_bucket(self.path)
 
     def stat(self, complete: bool = False) -> FileStat:
-        return self.storage.names.info(self.path, complete=complete)
+        return self.storage.visible.info(self.path, complete=complete)
 
-    def find(self, fresh: bool = False, directory: bool = False) -> FileStat | None:
-        """None if nothing is there. A file hides a directory of its name, unless `directory`."""
+    def find(
+        self, fresh: bool = False, directory: bool = False, stored: bool = False
+    ) -> FileStat | None:
+        """None if nothing is there. A file hides a directory of its name, unless `directory`.
+
+        With `stored`, a directory that only this process knows of does not count.
+        """
+        names = self.storage.names if stored else self.storage.visible
         if fresh:
             self.storage.store.forget(self.path)
         try:
-            return self.storage.names.find_info(self.path, slash=directory)
+            return names.find_info(self.path, slash=directory)
         except OSError as error:
             if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
                 return None
@@ -58,7 +64,7 @@ class Located(NamedTuple):
     def children(self, prefix: str = "") -> list[tuple[str, FileStat]]:
         """The bare names in a directory, sorted. Empty or an error if it is not one."""
         top = self.path if self.path.endswith("/") or not self.path else self.path + "/"
-        entries = self.storage.names.children(self.path, prefix)
+        entries = self.storage.visible.children(self.path, prefix)
         return [(entry.path.removeprefix(top), entry) for entry in entries]
 
 

@@ -1,6 +1,7 @@
 """Changes to one name: creating or removing a directory, renaming, and setting metadata."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from errno import EEXIST, ENOTDIR, ENOTEMPTY
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from warmfs._core.store import Store
 from warmfs._core.tree.namespace import Namespace
 from warmfs._core.tree.paths import parent
+from warmfs._core.tree.visible import VisibleNamespace
 from warmfs._core.write.file import denial_as_error
 from warmfs.errors import TransientError, os_error
 from warmfs.plugins import Capability
@@ -70,8 +72,15 @@ def make_directories(names: Namespace, path: str, exist_ok: bool, as_parent: boo
             raise os_error(ENOTDIR if as_parent else EEXIST, path) from error
 
 
+def makedirs(names: VisibleNamespace, path: str, exist_ok: bool) -> None:
+    """As `make_directories`, for a program, which will expect to find the directory."""
+    make_directories(names, path, exist_ok)
+    if not names.real_directories:
+        names.remember(path)
+
+
 def mkdir(
-    names: Namespace,
+    names: VisibleNamespace,
     path: str,
     *,
     parents: bool,
@@ -79,7 +88,7 @@ def mkdir(
     marker: bool = False,
     options: Mapping[str, Any] = {},
 ) -> None:
-    """Create a real directory or a bucket. Inside a bucket, do nothing unless `marker` is set."""
+    """Create a real directory or a bucket. Inside a bucket, only a `marker` is stored."""
     store, top_level = names.store, "/" not in path
     store.require(Capability.WRITE, "creating directories")
     if names.real_directories:
@@ -94,6 +103,7 @@ def mkdir(
         if parents and top_level and (found := names.find_info(path)) and found.is_dir:
             return
     else:
+        names.remember(path)
         return
     try:
         make_directory(store, path, options)
@@ -102,7 +112,7 @@ def mkdir(
             raise
 
 
-def rmdir(names: Namespace, path: str) -> None:
+def rmdir(names: VisibleNamespace, path: str) -> None:
     """Remove a directory, or raise if it is not empty."""
     names.store.require(Capability.WRITE, "removing directories")
     if not names.real_directories:
@@ -110,7 +120,12 @@ def rmdir(names: Namespace, path: str) -> None:
         children = names.ls(path, fresh=True)
         if children:
             raise os_error(ENOTDIR if children[0].path == path else ENOTEMPTY, path)
-    remove_directory(names.store, path)
+    if not names.was_made(path):
+        remove_directory(names.store, path)
+    elif Capability.MARKERS in names.store.capabilities:
+        with suppress(FileNotFoundError):  # It may have a marker as well.
+            remove_directory(names.store, path)
+    names.forget(path)
 
 
 def remove_directory(store: Store, path: str) -> None:

@@ -33,7 +33,7 @@ def refuse_root(storage: Storage, given: str) -> None:
 
 def delete_file(storage: Storage, location: Location) -> None:
     """Delete one file, link or kept version. A directory is `IsADirectoryError`."""
-    names, store = storage.names, storage.store
+    names, store = storage.visible, storage.store
     path, revision = location.path, location.revision
     if location.slash:
         names.info(path, revision, slash=True)  # Raises if it is missing, or is a file.
@@ -47,6 +47,7 @@ def delete_file(storage: Storage, location: Location) -> None:
             if not names.real_directories and not revision and names.find_info(path, slash=True):
                 raise os_error(EISDIR, path) from None
         raise
+    names.forget(path)  # A directory that was "made" in the file's place must not appear.
 
 
 def delete_paths(
@@ -59,7 +60,7 @@ def delete_paths(
     def add(location: Location) -> None:
         path = location.path
         try:
-            if location.revision is None and (recursive or storage.names.is_pattern(path)):
+            if location.revision is None and (recursive or storage.visible.is_pattern(path)):
                 deletion.add(location)
             elif alone or location.revision or location.slash:
                 delete_file(storage, location)
@@ -146,7 +147,7 @@ class Deletion:
             self._delete_hidden()
 
     def _expand(self, location: Location, literal: bool) -> Expansion:
-        names, path = self._storage.names, location.path
+        names, path = self._storage.visible, location.path
         names.store.forget(path)
         if names.real_directories and not location.revision and self._is_link(path):
             return Expansion([FileStat(path)], globbed=False)
@@ -157,7 +158,7 @@ class Deletion:
         raise not_found(path)
 
     def _is_link(self, path: str) -> bool:
-        names = self._storage.names
+        names = self._storage.visible
         if stat := names.find_info(path):
             return stat.is_link
         # Only a listing shows a link that leads nowhere.
@@ -176,6 +177,9 @@ class Deletion:
             self._failed_files += failed
             progress.advance(len(batch))
         left = self._delete_directories([stat for stat in entries if not is_file_or_link(stat)])
+        for stat in entries:
+            if stat.path not in left and stat.path not in self._spared:
+                self._storage.visible.forget(stat.path)
         if self._failed_files or left:
             failures = [*self._failed_files, *left.items()]
             raise DeleteError(len(self._failed_files), len(left), failures)
@@ -215,7 +219,7 @@ class Deletion:
 
         def list_again(top: str) -> list[FileStat]:
             with suppress(FileNotFoundError):  # The bucket was deleted too.
-                return self._storage.names.descend(top, fresh=True)
+                return self._storage.visible.descend(top, fresh=True)
             return []
 
         # Only what lay beneath a deleted file counts, or a busy writer could keep this going.
@@ -235,7 +239,7 @@ class Deletion:
 
     def _is_stored(self, directory: FileStat) -> bool:
         """Whether there is something to delete: a real directory, a marker or a bucket."""
-        if self._storage.names.real_directories:
+        if self._storage.visible.real_directories:
             return True
         if Capability.MARKERS not in self._storage.store.capabilities or not directory.path:
             return False

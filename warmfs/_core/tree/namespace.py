@@ -9,6 +9,7 @@ from contextlib import suppress
 from errno import ENOTDIR
 from typing import NamedTuple
 
+from warmfs._core.appends import delayed_appends
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import (
     Location,
@@ -80,6 +81,8 @@ class Namespace:
                 pass
             except PermissionError as error:
                 absence = error  # A grant on "d/*" does not cover the name "d".
+        if delayed_appends.below(store.endpoint, path):
+            return implied(path)
         if next(self.iter_entries(ListRequest(path, limit=1)), None):
             if not slash:  # With a slash, nothing has ruled out a file of the same name.
                 remember()

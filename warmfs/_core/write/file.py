@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from warmfs._core.appends import delayed_appends
 from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
+from warmfs._core.write.delayed import DelayedWriter
 from warmfs._core.write.finalising import Wrappers, after_collection, run_on_own_thread
 from warmfs._core.write.text import needs_position
 from warmfs._core.write.unwinding import (
@@ -66,7 +68,7 @@ def _call_backend(operation: Callable[..., T], *arguments: object) -> T:
 class _Upload(io.RawIOBase):
     """The backend's writer, with small writes buffered."""
 
-    def __init__(self, store: Store, request: WriteRequest) -> None:
+    def __init__(self, store: Store, request: WriteRequest, delay: float) -> None:
         self.writer: Writer | None = None
         self.unwanted: Writer | None = None
         """The writer while it is being aborted. After an interrupt, the next `abort` finds it."""
@@ -75,6 +77,9 @@ class _Upload(io.RawIOBase):
         self._pending = bytearray()
         self._count = 0
         self._pid = os.getpid()
+        if delay:
+            self.writer = DelayedWriter(store, request, delay)
+            return
         backend = store.backend
         with denial_as_error(self._path):
             self.writer = _call_backend(backend.retry.call, lambda: backend.open_writer(request))
@@ -118,6 +123,10 @@ class _Upload(io.RawIOBase):
 
     def commit(self) -> None:
         assert self.writer
+        if isinstance(self.writer, DelayedWriter) and not self.writer.direct:
+            self.writer.commit()  # The store does not change yet.
+            self.writer = None
+            return
         with self._store.changing(self._path), denial_as_error(self._path):
             _call_backend(self.writer.commit)
         self.writer = None
@@ -158,11 +167,13 @@ class WriteFile(io.BufferedIOBase):
         compressor: Compressor | None = None,
         offset: Callable[[], int] = lambda: 0,
         opened_under: Callable[[], Caller | None] = unclean_caller,
+        delay: float = 0.0,
     ) -> None:
         """`offset` gives the position of the first byte. It is called only if `tell` is.
 
         `opened_under` gives the finaliser or failing `with` statement that is opening the file, if
-        any. A `close` from that same one counts as clean.
+        any. A `close` from that same one counts as clean. With a `delay`, an append is sent up to
+        that many seconds after its close.
         """
         self.path = self.name = request.path
         self.mode = _MODES[request.mode]
@@ -179,7 +190,7 @@ class WriteFile(io.BufferedIOBase):
         self._opened_under = opened_under()
         self._publish_unclosed = autocommit and runtime.caches.settings.publish_unclosed
         self._out: Any
-        self._out = self._upload = _Upload(store, request)
+        self._out = self._upload = _Upload(store, request, delay)
         _unfinished.add(self)
         if compressor:
             with self._aborting():
@@ -432,6 +443,7 @@ def _end_unfinished() -> None:
     # A daemon thread that is still running may be in the middle of its file.
     running = sys._current_frames().keys() - {threading.get_ident()}
     with ExitStack() as stack:  # A warning that is turned into an error must not stop the rest.
+        stack.callback(delayed_appends.close)  # It runs last, since these files may add to it.
         for file in files:
             if (
                 file._wants_publishing

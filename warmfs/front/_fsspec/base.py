@@ -84,7 +84,7 @@ class BaseFileSystem(AbstractFileSystem):
             deadline=deadline or Retry().deadline,
         )
         self._storage = Storage(self._scheme, self._store, self._normalizer(), self.version_aware)
-        self._names = self._storage.names
+        self._names = self._storage.visible
         self._after_fork()
         reset_after_fork(self)
         super().__init__()

@@ -16,7 +16,7 @@ class Trees(BaseFileSystem):
         self, path: Any, create_parents: bool = True, marker: bool = False, **kwargs: Any
     ) -> None:
         """On an object store this creates a bucket. Directories there need no creating, but
-        `marker` stores an empty "name/" object, which makes one exist while it is empty."""
+        `marker` stores an empty "name/" object, which shows an empty one to other processes."""
         exist_ok = kwargs.pop("exist_ok", False)
         changes.mkdir(
             self._names,
@@ -28,10 +28,14 @@ class Trees(BaseFileSystem):
         )
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
-        """On an object store this does nothing, and costs nothing."""
-        # An object store has nothing to create, so its path is not even checked.
-        name = self._strip_protocol(path) if self._names.real_directories else ""
-        changes.make_directories(self._names, name, exist_ok)
+        """On an object store this sends nothing. Only this process sees the empty directory."""
+        try:
+            name = self._strip_protocol(path)
+        except (TypeError, ValueError):
+            if self._names.real_directories:
+                raise
+            name = ""  # There is nothing to create, so another store's URL does no harm.
+        changes.makedirs(self._names, name, exist_ok)
 
     def rmdir(self, path: Any) -> None:
         changes.rmdir(self._names, self._strip_protocol(path))
