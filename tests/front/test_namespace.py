@@ -180,7 +180,7 @@ def test_directories_are_free_on_an_object_store(object_store):
     store.fs.mkdir(store.bucket)
     with pytest.raises(FileNotFoundError):
         store.fs.ls(f"{store.bucket}-missing")
-    assert store.fs.ls(store.bucket) == []
+    assert (store.fs.ls(store.bucket), store.names()) == ([store.top], [])
 
 
 def test_making_and_removing_an_empty_directory(store):
