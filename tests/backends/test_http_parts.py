@@ -1,4 +1,5 @@
 import itertools
+import random
 import sys
 import threading
 import zlib
@@ -87,6 +88,27 @@ def test_immutable_bytes_are_sent_from_where_they_are():
     writer.commit()
     assert store.data == data
     assert id(data) in store.buffers and len(store.buffers) <= 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mix_of_borrowed_and_copied_writes(monkeypatch, seed):
+    monkeypatch.setattr(_parts, "_FIRST_DOUBLING", 2)
+    monkeypatch.setattr(_parts, "_DOUBLE_EVERY", 2)
+    rng, data, at, small = random.Random(seed), noise(20 * UNIT), 0, {}
+
+    def split(part):
+        for each in _parts.split_part(part, CRCS["crc32"]):
+            small[each.offset] = b"".join(each.pieces)
+            assert each.crc == zlib.crc32(small[each.offset])
+
+    writer = fill(store := Store(on_part=split), b"")
+    while at < len(data):
+        size = rng.choice([1, 1000, UNIT // 2, UNIT - 1, UNIT, 5 * UNIT + 3])
+        writer.write(memoryview(rng.choice([bytes, bytearray])(data[at : at + size])))
+        at += size
+    writer.commit()
+    assert store.data == data
+    assert small == {at: data[at : at + UNIT] for at in range(0, len(data), UNIT)}
 
 
 def test_an_interrupt_at_any_bytecode_publishes_all_or_nothing():

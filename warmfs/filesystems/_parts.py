@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
@@ -45,6 +46,7 @@ class Part(NamedTuple):
     offset: int
     size: int
     pieces: Sequence[memoryview]
+    """None crosses a multiple of `BUFFER_SIZE`."""
     crc: int
 
 
@@ -76,6 +78,30 @@ class Upload(Protocol):
 def part_size(number: int) -> int:
     doublings = max(0, (number - _FIRST_DOUBLING - 1) // _DOUBLE_EVERY + 1)
     return min(BUFFER_SIZE << doublings, MAX_PART_BYTES)
+
+
+def split_part(part: Part, crc: Crc) -> list[Part]:
+    """The part, cut into ones of `BUFFER_SIZE`. They keep its number."""
+    if part.size <= BUFFER_SIZE:
+        return [part]
+    groups: list[list[memoryview]] = []
+    at = 0
+    for piece in part.pieces:
+        if at % BUFFER_SIZE == 0:
+            groups.append([])
+        groups[-1].append(piece)
+        at += len(piece)
+    return [
+        _make_part(part.number, part.offset + index * BUFFER_SIZE, pieces, crc)
+        for index, pieces in enumerate(groups)
+    ]
+
+
+def _make_part(number: int, offset: int, pieces: Sequence[memoryview], crc: Crc) -> Part:
+    value = 0
+    for piece in pieces:
+        value = crc.extend(piece, value)
+    return Part(number, offset, sum(map(len, pieces)), pieces, value)
 
 
 class _Census:
@@ -116,6 +142,7 @@ class PartWriter(Writer):
         self._crc = crc
         self._tiny: bytearray | None = bytearray()
         self._filling: list[memoryview] = []  # The buffers of the next part.
+        self._borrowed: dict[int, memoryview] = {}  # The caller's own, by offset in that part.
         self._filled = 0
         self._offset = 0
         self._free: list[memoryview] = []
@@ -144,9 +171,9 @@ class PartWriter(Writer):
         self._writing = True
         if not self._begun:
             pieces = self._pieces() if self._tiny is None else [memoryview(self._tiny)]
-            self._upload.put(self._part(1, 0, pieces))
+            self._upload.put(_make_part(1, 0, pieces, self._crc))
         else:
-            self._send_filled()
+            self._send()
             self._wait_until_fewer_than(1)
             whole = 0
             results = [part.task.result() for part in self._parts]
@@ -176,24 +203,26 @@ class PartWriter(Writer):
             raise ValueError("an earlier call did not complete, so the write can only be aborted")
 
     def _fill(self, data: memoryview) -> None:
+        # The caller cannot change a `bytes`, so one is sent from where it is, if that does not keep
+        # much else alive. It still takes a buffer, untouched, so that the windows count it.
+        whole = len(data.obj) if type(data.obj) is bytes else 0
+        may_borrow = _TINY <= whole <= 2 * len(data)
         while data:
             # A full part waits for one more byte, so that the last part is never empty.
-            size = part_size(len(self._parts) + 1)
-            if self._filled == size:
-                self._send_filled()
-            elif not self._filled and len(data) > size and type(data.obj) is bytes:
-                # The caller cannot change these bytes, so they are sent from where they are.
-                self._wait_until_fewer_than(_WINDOW)
-                self._send([data[:size]], [])
-                data = data[size:]
+            if self._filled == part_size(len(self._parts) + 1):
+                self._send()
+            used = self._filled % BUFFER_SIZE
+            if not used:
+                self._filling.append(self._take_buffer())
+            count = min(len(data), BUFFER_SIZE - used)
+            # The end of a large `bytes` is copied, since its part may wait long for more.
+            if may_borrow and (whole <= BUFFER_SIZE or len(data) > part_size(len(self._parts) + 1)):
+                self._borrowed[self._filled] = data[:count]
             else:
-                used = self._filled % BUFFER_SIZE
-                if not used:
-                    self._filling.append(self._take_buffer())
-                count = min(len(data), BUFFER_SIZE - used, _COPY_STEP)
+                count = min(count, _COPY_STEP)
                 self._filling[-1][used : used + count] = data[:count]
-                self._filled += count
-                data = data[count:]
+            self._filled += count
+            data = data[count:]
 
     def _take_buffer(self) -> memoryview:
         self._collect()
@@ -215,12 +244,8 @@ class PartWriter(Writer):
             return True
         return len(self._owned) < _WINDOW and len(_census.buffers) < _SHARED_WINDOW
 
-    def _send_filled(self) -> None:
-        self._send(self._pieces(), self._filling)
-        self._filling, self._filled = [], 0
-
-    def _send(self, pieces: list[memoryview], buffers: list[memoryview]) -> None:
-        number, size = len(self._parts) + 1, sum(map(len, pieces))
+    def _send(self) -> None:
+        number = len(self._parts) + 1
         if number > MAX_PARTS:
             self._failure = OSError(
                 f"a file cannot be larger than {self._offset} bytes in this store"
@@ -235,18 +260,19 @@ class PartWriter(Writer):
                 raise
         if not self._parallel:
             self._wait_until_fewer_than(1)
-        part = _Sending(buffers)
-        part.task = Task(partial(self._put_part, part, number, self._offset, pieces))
+        part = _Sending(self._filling)
+        part.task = Task(partial(self._put_part, part, number, self._offset, self._pieces()))
         self._parts.append(part)  # Before it starts, so that `abort` is sure to know of it.
         self._in_flight.append(part)
-        self._offset += size
+        self._offset += self._filled
+        self._filling, self._borrowed, self._filled = [], {}, 0
         _pool.start(part.task.run)
 
     def _put_part(
         self, sending: _Sending, number: int, offset: int, pieces: list[memoryview]
     ) -> tuple[str, int, int]:
         try:
-            part = self._part(number, offset, pieces)
+            part = _make_part(number, offset, pieces, self._crc)
             return self._upload.put_part(part), part.crc, part.size
         except BaseException as error:
             self._failure = self._failure or error
@@ -275,16 +301,17 @@ class PartWriter(Writer):
             raise self._failure
 
     def _pieces(self) -> list[memoryview]:
-        starts = range(0, self._filled, BUFFER_SIZE)
-        return [b[: self._filled - start] for b, start in zip(self._filling, starts, strict=True)]
-
-    def _part(self, number: int, offset: int, pieces: Sequence[memoryview]) -> Part:
-        crc = 0
-        for piece in pieces:
-            crc = self._crc.extend(piece, crc)
-        return Part(number, offset, sum(map(len, pieces)), pieces, crc)
+        """The next part's bytes: those borrowed, and between them those in the buffers."""
+        cuts = {*range(0, self._filled, BUFFER_SIZE), self._filled}
+        for start, piece in self._borrowed.items():
+            cuts |= {start, start + len(piece)}
+        return [
+            self._borrowed.get(start)
+            or self._filling[start // BUFFER_SIZE][start % BUFFER_SIZE :][: stop - start]
+            for start, stop in pairwise(sorted(cuts))
+        ]
 
     def _release(self) -> None:
         _census.buffers.difference_update([weakref.ref(memory) for memory in self._owned])
-        self._tiny, self._filled = None, 0
+        self._tiny, self._borrowed, self._filled = None, {}, 0
         self._filling, self._free, self._owned, self._parts, self._in_flight = [], [], [], [], []

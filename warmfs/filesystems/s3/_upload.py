@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 from warmfs._util.checksums import CRCS
 from warmfs._util.pool import Pool
 from warmfs.errors import ChecksumError, TransientError, changed, os_error
-from warmfs.filesystems._parts import BUFFER_SIZE, MAX_PART_BYTES, MAX_PARTS, Part, PartWriter
+from warmfs.filesystems._parts import (
+    BUFFER_SIZE,
+    MAX_PART_BYTES,
+    MAX_PARTS,
+    Part,
+    PartWriter,
+    split_part,
+)
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._conditions import ABSENT, head, send_if
 from warmfs.filesystems.s3._errors import BAD_CHECKSUM, CONFLICT, NO_UPLOAD, RefusalError
@@ -202,12 +209,8 @@ class S3Upload:
             message = f"With parts of equal size, a file can have at most {limit:,} bytes"
             raise OSError(errno.EFBIG, message, self._path)
         etags = []
-        pieces = [
-            p[at : at + BUFFER_SIZE] for p in part.pieces for at in range(0, len(p), BUFFER_SIZE)
-        ]
-        for number, piece in enumerate(pieces, part.offset // BUFFER_SIZE + 1):
-            crc = part.crc if len(pieces) == 1 else self.crc.extend(piece, 0)
-            etags.append(self._send_part(number, part._replace(pieces=[piece], crc=crc)))
+        for small in split_part(part, self.crc):
+            etags.append(self._send_part(small.offset // BUFFER_SIZE + 1, small))
         return "\n".join(etags)
 
     def _send_part(self, number: int, part: Part) -> str:
