@@ -16,7 +16,7 @@ import pytest
 
 from warmfs.errors import FileChangedError, UnsupportedError
 from warmfs.filesystems.posix._backend import PosixBackend
-from warmfs.filesystems.posix._locks import hold
+from warmfs.filesystems.posix._locks import with_lock
 from warmfs.plugins import ListRequest, Retry, WriteRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -257,18 +257,16 @@ def test_a_child_does_not_keep_the_lock_of_a_dead_parent(tmp_path):
     (path := tmp_path / "f").touch()
     wait, release = os.pipe()
 
-    def die_holding():
-        with hold(str(path), os.O_RDONLY, 1):
-            if os.fork() == 0:
-                os.read(wait, 1)
-            os._exit(0)
+    def die_holding(lock):
+        if os.fork() == 0:
+            os.read(wait, 1)
+        os._exit(0)
 
-    child = fork(die_holding)
+    child = fork(with_lock, str(path), os.O_RDONLY, 1, die_holding)
     try:
         while child.is_alive():
             time.sleep(0.01)
-        with hold(str(path), os.O_RDONLY, 5) as held:
-            assert held.exclusive
+        assert with_lock(str(path), os.O_RDONLY, 5, lambda lock: lock.exclusive)
     finally:
         os.write(release, b"x")
         os.close(wait)

@@ -5,13 +5,15 @@ import mmap
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from warmfs.errors import UnsupportedError, os_error
 from warmfs.filesystems.posix import _reader
-from warmfs.filesystems.posix._locks import hold
+from warmfs.filesystems.posix._descriptor import clean_up_after
+from warmfs.filesystems.posix._locks import with_lock
 from warmfs.filesystems.posix._temporary import is_temporary, sync_directory
 from warmfs.filesystems.posix._versions import Ticks
 from warmfs.filesystems.posix._writer import PosixWriter
@@ -100,8 +102,7 @@ class PosixBackend(Backend):
     def delete(self, path: str, revision: str | None = None) -> None:
         if stat.S_ISDIR(os.lstat(path).st_mode):
             raise os_error(errno.EISDIR, path)  # Systems differ on what unlink says.
-        with _between_commits(path):
-            os.unlink(path)
+        _between_commits([path], partial(os.unlink, path))
 
     def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
         os.mkdir(path, options.get("mode", 0o777))
@@ -122,29 +123,31 @@ class PosixBackend(Backend):
             os.rmdir(path)
 
     def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
-        with _reader.open_regular(source.path, source.version) as (descriptor, status):
+        def copy_from(descriptor: int, status: os.stat_result) -> None:
             if target.mode == "overwrite" and target.if_version is None:
                 with suppress(OSError):
                     if os.path.samestat(status, os.stat(target.path)):
                         return
             _, content = self._reader.pinned(source.path, descriptor, status, source.version)
             writer = self.open_writer(target)
-            try:
+
+            def write() -> None:
                 if content is None:
                     writer.copy_from(descriptor, status.st_size)
                     _reader.require_unchanged(source.path, descriptor, status)
                 else:
                     writer.write(memoryview(content))
                 writer.commit()
-            finally:
-                writer.abort()
+
+            clean_up_after(write, writer.abort)
+
+        _reader.with_regular(source.path, source.version, copy_from)
 
     def rename(self, source: str, target: str) -> None:
         os.lstat(source)
         self._make_parents(target)
         try:
-            with _between_commits(source, target):
-                os.replace(source, target)
+            _between_commits(sorted({source, target}), partial(os.replace, source, target))
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
@@ -153,7 +156,7 @@ class PosixBackend(Backend):
             sync_directory(directory)
 
     def map_region(self, path: str) -> memoryview:
-        with _reader.open_regular(path) as (descriptor, status):
+        def map_file(descriptor: int, status: os.stat_result) -> memoryview:
             if _reader.size_is_false(descriptor, status):
                 raise UnsupportedError(
                     f"{path!r} cannot be mapped: its size is not what it reports"
@@ -161,6 +164,8 @@ class PosixBackend(Backend):
             if not status.st_size:
                 return memoryview(b"")
             return memoryview(mmap.mmap(descriptor, status.st_size, access=mmap.ACCESS_READ))
+
+        return _reader.with_regular(path, None, map_file)
 
     def _make_parents(self, path: str) -> None:
         if self._auto_mkdir:
@@ -181,12 +186,23 @@ def _describe(entry: os.DirEntry[str]) -> FileStat | None:
     return _reader.describe(entry.path, status, destination)
 
 
-@contextmanager
-def _between_commits(*paths: str) -> Iterator[None]:
-    """Keep out of the gap between a writer's check of one of these files and its rename."""
-    with ExitStack() as locks:
-        for path in sorted(set(paths)):
-            with suppress(OSError):
-                if stat.S_ISREG(os.lstat(path).st_mode):
-                    locks.enter_context(hold(path, os.O_RDONLY, _COURTESY_SECONDS))
-        yield
+def _between_commits(paths: Sequence[str], change: Callable[[], None]) -> None:
+    """Call `change` outside the gap between a writer's check of one of the files and its rename."""
+    if not paths:
+        change()
+        return
+    began = False
+
+    def proceed(lock: object) -> None:
+        nonlocal began
+        began = True
+        _between_commits(paths[1:], change)
+
+    try:
+        if stat.S_ISREG(os.lstat(paths[0]).st_mode):
+            with_lock(paths[0], os.O_RDONLY, _COURTESY_SECONDS, proceed)
+    except OSError:
+        if began:
+            raise
+    if not began:
+        proceed(None)

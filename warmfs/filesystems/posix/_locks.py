@@ -2,117 +2,177 @@
 
 The lock is on the file itself, so nothing is left to clean up, and NFS carries it between
 machines. Its holder may replace the file, so the next one checks that the path still leads there.
+
+A signal handler or a finaliser cannot wait for a lock that the code it interrupted holds. So it
+revokes that lock. The holder finds out when it tries to change the file, and starts again.
 """
 
 import errno
 import fcntl
 import os
+import sys
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import compress, count, starmap
+from typing import Any, TypeVar
+
+from warmfs._util.reentry import calls
+from warmfs.filesystems.posix._descriptor import Descriptor, clean_up_after
+
+T = TypeVar("T")
 
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 _LONGEST_POLL_SECONDS = 0.005
+# A fork may be waiting for this very call, if a signal handler has interrupted it.
+_ATTEMPTS_DURING_FORK = 100
 
 
-class _Descriptors:
-    """Descriptors that a forked child must close, or it would hold a dead parent's locks."""
-
-    def __init__(self) -> None:
-        self._open: set[int] = set()
-        self._forks_begun = self._forks_ended = 0
-        os.register_at_fork(
-            before=self._begin_fork, after_in_parent=self._end_fork, after_in_child=self._close_all
-        )
-
-    def _begin_fork(self) -> None:
-        self._forks_begun += 1
-
-    def _end_fork(self) -> None:
-        self._forks_ended += 1
-
-    def _close_all(self) -> None:
-        self._forks_ended = self._forks_begun
-        while self._open:
-            with suppress(OSError):
-                os.close(self._open.pop())
-
-    def open(self, path: str, flags: int) -> int:
-        while True:
-            forks = self._forks_ended
-            descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
-            self._open.add(descriptor)
-            if self._forks_begun <= forks:
-                return descriptor
-            self.close(descriptor)  # A child may have got it before it was on the list.
-            time.sleep(0)
-
-    def close(self, descriptor: int) -> None:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        self._open.discard(descriptor)
-        os.close(descriptor)
+class StartAgain(Exception):
+    """The lock does not guard the file at the path, so nothing was changed."""
 
 
-_descriptors = _Descriptors()
+_locks: set["FileLock"] = set()
+# One byte for each fork. Hooks that were written in Python would swallow a Ctrl-C.
+_forks_begun, _forks_ended = bytearray(), bytearray()
 
 
-class Held(NamedTuple):
-    descriptor: int
+def _close_inherited() -> None:
+    """Otherwise a forked child would hold a dead parent's locks."""
+    _forks_ended[:] = _forks_begun
+    while _locks:
+        _locks.pop().file.close()
+
+
+os.register_at_fork(
+    before=partial(_forks_begun.append, 0),
+    after_in_parent=partial(_forks_ended.append, 0),
+    after_in_child=_close_inherited,
+)
+
+
+class FileLock:
+    """One attempt to open and lock a file. `with_lock` makes it."""
+
     status: os.stat_result
     exclusive: bool
     """False on a filesystem that has no locks."""
 
+    def __init__(self) -> None:
+        self.file = Descriptor()
+        self._thread, self._depth = threading.get_ident(), calls.depth
+        self._valid = [True]  # Revoking empties it.
+        self._releasing = False
+        self._closing = threading.RLock()  # Keeps the descriptor open while it is being revoked.
 
-@contextmanager
-def hold(path: str, flags: int, patience: float) -> Iterator[Held | None]:
-    """Open and lock what is at `path`, or give None if nothing is.
+    @property
+    def descriptor(self) -> int:
+        return self.file.number
 
-    `TimeoutError` if the lock stays taken for `patience` seconds.
-    """
-    give_up = time.monotonic() + patience
-    while True:
+    def change(self, system_call: Callable[..., T], *arguments: Any) -> T:
+        """Make the call that changes the file, or raise `StartAgain` if the lock was revoked."""
+        # The check and the call are one step of an iterator, so no handler can run between them.
+        for result in starmap(system_call, compress([arguments], self._valid)):
+            return result
+        raise StartAgain
+
+    def acquire(self, path: str, flags: int, give_up: float, avoid_forks: bool) -> bool:
+        """False if nothing is at `path`."""
+        _locks.add(self)
+        forks = len(_forks_ended)
         try:
-            descriptor = _descriptors.open(path, flags)
+            self.file.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
         except FileNotFoundError:
-            break
+            return False
+        if avoid_forks and len(_forks_begun) > forks:
+            time.sleep(0)
+            raise StartAgain  # A child may have got the descriptor before it was stored.
         try:
-            try:
-                exclusive = _lock(path, descriptor, give_up)
-                status = os.fstat(descriptor)
-                if not os.path.samestat(status, os.stat(path)):
-                    _check_time(path, give_up)
-                    continue
-            except OSError as error:
-                if error.errno == errno.EBADF and flags & os.O_ACCMODE == os.O_RDONLY:
-                    flags |= os.O_RDWR  # NFS grants an exclusive lock only to a writer.
-                elif error.errno not in (errno.ENOENT, errno.ESTALE):
-                    raise
-                _check_time(path, give_up)
-                continue
-            yield Held(descriptor, status, exclusive)
-            return
-        finally:
-            _descriptors.close(descriptor)
-    yield None
-
-
-def _lock(path: str, descriptor: int, give_up: float) -> bool:
-    # Polled, since a blocking flock has no timeout.
-    pause = _LONGEST_POLL_SECONDS / 32
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except (BlockingIOError, PermissionError):
-            _check_time(path, give_up)
+            self.exclusive = self._wait(path, give_up)
+            self.status = os.fstat(self.descriptor)
+            if os.path.samestat(self.status, os.stat(path)):
+                return True
         except OSError as error:
-            if error.errno in _NO_LOCKS:
-                return False
-            raise
-        time.sleep(pause)
-        pause = min(pause * 2, _LONGEST_POLL_SECONDS)
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+        _check_time(path, give_up)
+        raise StartAgain
+
+    def release(self) -> None:
+        """May be called again."""
+        self._unlock()
+        self._releasing = True
+        with self._closing:
+            self.file.close()
+        _locks.discard(self)
+
+    def _unlock(self) -> None:
+        if self.descriptor >= 0:
+            with suppress(OSError):
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+    def _wait(self, path: str, give_up: float) -> bool:
+        # Polled, since a blocking flock has no timeout.
+        pause = _LONGEST_POLL_SECONDS / 32
+        while True:
+            try:
+                fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            except (BlockingIOError, PermissionError):
+                _check_time(path, give_up)
+            except OSError as error:
+                if error.errno in _NO_LOCKS:
+                    return False
+                raise
+            for other in _locks - {self}:
+                # A handler may also have passed its work to a pool, whose threads keep its depth.
+                if other._thread == self._thread or 0 < other._depth < self._depth:
+                    other._revoke(os.fstat(self.descriptor))
+            time.sleep(pause)
+            pause = min(pause * 2, _LONGEST_POLL_SECONDS)
+
+    def _revoke(self, wanted: os.stat_result) -> None:
+        """Give the lock up for its holder, if it is on that file."""
+        if self._releasing:
+            return
+        with self._closing:
+            if self.descriptor < 0 or not os.path.samestat(os.fstat(self.descriptor), wanted):
+                return
+            self._valid.clear()
+            # A holder on another thread may be in the middle of its change. The next poll will do.
+            running = sys._current_frames().get(self._thread)
+            if not (running and running.f_code is FileLock.change.__code__):
+                self._unlock()
+
+
+def with_lock(path: str, flags: int, timeout: float, work: Callable[[FileLock | None], T]) -> T:
+    """Open and lock what is at `path`, and call `work` with the lock, or with None if nothing is.
+
+    `work` is called again if it raises `StartAgain`. `TimeoutError` if the lock stays taken for
+    `timeout` seconds.
+    """
+    attempts, give_up = count(), time.monotonic() + timeout
+
+    def attempt(lock: FileLock) -> T:
+        nonlocal flags, give_up
+        try:
+            found = lock.acquire(path, flags, give_up, next(attempts) < _ATTEMPTS_DURING_FORK)
+        except OSError as error:
+            if error.errno != errno.EBADF or flags & os.O_ACCMODE != os.O_RDONLY:
+                raise
+            flags |= os.O_RDWR  # NFS grants an exclusive lock only to a writer.
+            raise StartAgain from None
+        try:
+            return work(lock if found else None)
+        finally:
+            give_up = time.monotonic() + timeout
+
+    while True:
+        lock = FileLock()
+        with suppress(StartAgain):
+            return clean_up_after(partial(attempt, lock), lock.release)
 
 
 def _check_time(path: str, give_up: float) -> None:

@@ -3,14 +3,19 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from warmfs.errors import FileChangedError, UnsupportedError, changed, os_error
 from warmfs.filesystems.posix import _versions
+from warmfs.filesystems.posix._descriptor import Descriptor, clean_up_after
 from warmfs.filesystems.posix._versions import Ticks
 from warmfs.plugins import FileStat, ReadRequest, Sink
+
+T = TypeVar("T")
 
 # Each piece costs an fstat. Pieces this small are still in the CPU's cache when the sink copies.
 _PIECE_BYTES = 512 * 1024
@@ -64,9 +69,18 @@ def require_regular(path: str, status: os.stat_result) -> None:
         raise UnsupportedError(f"{path!r} is a pipe, socket or device; use Python's own open")
 
 
-@contextmanager
-def open_regular(path: str, version: str | None = None) -> Iterator[tuple[int, os.stat_result]]:
-    """A descriptor and its status. `FileChangedError` unless it has the stamp of `version`."""
+def with_regular(path: str, version: str | None, work: Callable[[int, os.stat_result], T]) -> T:
+    """Call `work` with a descriptor and its status, and then close it.
+
+    `FileChangedError` unless the file has the stamp of `version`.
+    """
+    file = Descriptor()
+    return clean_up_after(partial(_open_for, work, file, path, version), file.close)
+
+
+def _open_for(
+    work: Callable[[int, os.stat_result], T], file: Descriptor, path: str, version: str | None
+) -> T:
     try:
         # Merely opening a device or a FIFO has effects, so look first.
         status = os.stat(path)
@@ -74,7 +88,7 @@ def open_regular(path: str, version: str | None = None) -> Iterator[tuple[int, o
             require_regular(path, status)
         elif not stat.S_ISREG(status.st_mode):
             raise changed(path)
-        descriptor = os.open(path, READ_FLAGS)
+        descriptor = file.open(path, READ_FLAGS)
     except (FileNotFoundError, NotADirectoryError):
         if version is None:
             raise
@@ -84,13 +98,11 @@ def open_regular(path: str, version: str | None = None) -> Iterator[tuple[int, o
         if version is not None and not _versions.has_stamp(version, status):
             raise changed(path)
         require_regular(path, status)
-        yield descriptor, status
+        return work(descriptor, status)
     except OSError as error:
         if error.errno == errno.ESTALE:  # Replaced or deleted by another NFS client.
             raise changed(path) from error
         raise
-    finally:
-        os.close(descriptor)
 
 
 def require_unchanged(path: str, descriptor: int, status: os.stat_result) -> None:
@@ -123,11 +135,15 @@ class Reader:
         status, destination = os.lstat(path), None
         if stat.S_ISLNK(status.st_mode):
             status, destination = os.stat(path), os.readlink(path)
-        if stat.S_ISREG(status.st_mode):
+        if not stat.S_ISREG(status.st_mode):
+            return describe(path, status, destination)
+        file = Descriptor()
+
+        def describe_open() -> FileStat:
             # NFS answers stat from its attribute cache, but asks the server at each open. If the
             # file cannot be read, the read will say why.
             with suppress(OSError):
-                descriptor = os.open(path, READ_FLAGS)
+                descriptor = file.open(path, READ_FLAGS)
                 try:
                     return self._current(path, descriptor, os.fstat(descriptor), destination)[0]
                 except FileChangedError:
@@ -135,13 +151,14 @@ class Reader:
                 except OSError:
                     size = status.st_size or _UNKNOWN_SIZE
                     return replace(describe(path, status, destination), size=size)
-                finally:
-                    os.close(descriptor)
-        return describe(path, status, destination)
+            return describe(path, status, destination)
+
+        return clean_up_after(describe_open, file.close)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         path = request.path
-        with open_regular(path, request.version) as (descriptor, status):
+
+        def deliver(descriptor: int, status: os.stat_result) -> None:
             if request.version is None:
                 found, content = self._current(path, descriptor, status)
             else:
@@ -162,6 +179,8 @@ class Reader:
                     raise OSError(errno.EIO, "The file ends before the size it reports", path)
                 sink.write(piece)
                 offset += len(piece)
+
+        with_regular(path, request.version, deliver)
 
     def pinned(
         self, path: str, descriptor: int, status: os.stat_result, version: str

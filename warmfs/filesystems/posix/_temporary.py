@@ -5,9 +5,11 @@ import os
 import re
 import stat
 from contextlib import suppress
+from functools import partial
 
 from warmfs.errors import os_error
-from warmfs.filesystems.posix._locks import Held, hold
+from warmfs.filesystems.posix._descriptor import Descriptor, clean_up_after
+from warmfs.filesystems.posix._locks import FileLock, with_lock
 from warmfs.filesystems.posix._versions import FINE_TICK_NS
 
 _COPY_BYTES = 1024 * 1024
@@ -34,30 +36,43 @@ def sync(descriptor: int) -> None:
 
 
 def sync_directory(path: str) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except (PermissionError, FileNotFoundError):
-        return  # A drop box that cannot be read, or a directory that has since been moved.
-    try:
-        sync(descriptor)
-    finally:
-        os.close(descriptor)
+    directory = Descriptor()
+
+    def work() -> None:
+        try:
+            directory.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except (PermissionError, FileNotFoundError):
+            return  # A drop box that cannot be read, or a directory that has since been moved.
+        sync(directory.number)
+
+    clean_up_after(work, directory.close)
 
 
 class Temporary:
-    """A new file in `directory`. Where possible it has no name, so a kill leaves nothing."""
+    """A new file in `directory`. Where possible it has no name, so a kill leaves nothing.
+
+    It holds nothing until `open`. A name is noted before it is made and until it is gone, so
+    `discard` finds everything, wherever an interrupt has come.
+    """
 
     def __init__(self, directory: str, mode: int) -> None:
         self._directory = directory
+        self._mode = mode
         self._name: str | None = None
         self._owner = os.getpid()
-        self.descriptor = -1
+        self._file = Descriptor()
+
+    @property
+    def descriptor(self) -> int:
+        return self._file.number
+
+    def open(self) -> None:
         if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
             with suppress(OSError):  # If the cause is more than a lack of support, it recurs below.
-                self.descriptor = os.open(directory, os.O_TMPFILE | os.O_RDWR, mode)
+                self._file.open(self._directory, os.O_TMPFILE | os.O_RDWR, self._mode)
         if self.descriptor < 0:
             self._name = self._hidden_name()
-            self.descriptor = os.open(self._name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
+            self._file.open(self._name, os.O_CREAT | os.O_EXCL | os.O_RDWR, self._mode)
 
     def copy_from(self, source: int, size: int) -> None:
         """Add the first `size` bytes of another file, or all of it if it is shorter."""
@@ -71,55 +86,59 @@ class Temporary:
             write_all(self.descriptor, piece)
             done += len(piece)
 
-    def create(self, path: str, patience: float) -> None:
+    def create(self, path: str, timeout: float) -> None:
         """Take the name `path`, or raise `FileExistsError`."""
         try:
             self._link(path)
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS or self._name is None:
                 raise
-            with hold(self._directory, os.O_RDONLY, patience):
-                if os.path.lexists(path):
-                    raise os_error(errno.EEXIST, path) from None
-                self._rename(path)
+            with_lock(self._directory, os.O_RDONLY, timeout, partial(self._rename_if_free, path))
         # Dropping the hidden name moves ctime, so do it before anyone settles on a version.
         self.discard()
 
-    def replace(self, path: str, old: Held) -> None:
+    def replace(self, path: str, old: FileLock) -> None:
         """Take the place, and the attributes, of the locked file at `path`."""
         self._inherit(old)
         if self._name is None:
-            self._name = self._link(self._hidden_name())
-        self._rename(path)
+            self._name = self._hidden_name()
+            self._link_nameless(self._name)
+        self._rename(path, old)
 
     def discard(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        name, self._name = self._name, None
-        if descriptor >= 0:
+        """May be called again."""
+        self._file.close()
+        if self._name and os.getpid() == self._owner:
             with suppress(OSError):
-                os.close(descriptor)
-        if name and os.getpid() == self._owner:
-            with suppress(OSError):
-                os.unlink(name)
+                os.unlink(self._name)
+        self._name = None
 
     def _hidden_name(self) -> str:
         # Not built on the target's name, which may already be as long as a name can be.
         return os.path.join(self._directory, f".warmfs-{os.urandom(12).hex()}.tmp")
 
-    def _link(self, path: str) -> str:
+    def _link(self, path: str) -> None:
         if self._name:
             os.link(self._name, path)
         else:
-            # Python follows the link only when given a directory, which an absolute path ignores.
-            os.link(f"/proc/self/fd/{self.descriptor}", path, src_dir_fd=self.descriptor)
-        return path
+            self._link_nameless(path)
 
-    def _rename(self, path: str) -> None:
-        assert self._name
-        os.replace(self._name, path)
+    def _link_nameless(self, path: str) -> None:
+        # Python follows the link only when given a directory, which an absolute path ignores.
+        os.link(f"/proc/self/fd/{self.descriptor}", path, src_dir_fd=self.descriptor)
+
+    def _rename_if_free(self, path: str, directory: FileLock | None) -> None:
+        if directory is None:
+            raise os_error(errno.ENOENT, path) from None
+        if os.path.lexists(path):
+            raise os_error(errno.EEXIST, path) from None
+        self._rename(path, directory)
+
+    def _rename(self, path: str, lock: FileLock) -> None:
+        lock.change(os.replace, self._name, path)
         self._name = None
 
-    def _inherit(self, old: Held) -> None:
+    def _inherit(self, old: FileLock) -> None:
         """Each step is best effort: only root gives files away, and many mounts have no modes."""
         ours, mode = os.fstat(self.descriptor), stat.S_IMODE(old.status.st_mode)
         if ours.st_gid != old.status.st_gid:

@@ -10,13 +10,8 @@ the tick of the last change can keep the stamp. Hence two kinds of version:
 
 import hashlib
 import os
-import threading
 import time
 from collections.abc import Callable
-
-from cachetools import LRUCache, TTLCache
-
-from warmfs._util.fork import reset_after_fork
 
 _SECOND_NS = 10**9
 
@@ -24,6 +19,9 @@ _SECOND_NS = 10**9
 FINE_TICK_NS = 16_000_000
 
 _DIGEST_MARK = "~"
+
+_MAX_REMEMBERED = 4096
+_RESTLESS_NS = 10 * _SECOND_NS
 
 
 def stamp(status: os.stat_result) -> str:
@@ -55,7 +53,11 @@ def tick_ns(changed_ns: int) -> int:
 
 
 class Ticks:
-    """Knows how long a stamp has yet to be distrusted."""
+    """Knows how long a stamp has yet to be distrusted.
+
+    It takes no lock, so that a signal handler can use it. Its tables are simply emptied when they
+    are full, since forgetting only makes a read wait longer.
+    """
 
     def __init__(
         self,
@@ -66,13 +68,8 @@ class Ticks:
         self._wall_ns = wall_ns
         self._steady_ns = steady_ns
         self.sleep = sleep
-        self._after_fork()
-        reset_after_fork(self)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()  # Guards the two fields below.
-        self._first_seen: LRUCache[str, int] = LRUCache(4096)
-        self._restless: TTLCache[str, bool] = TTLCache(256, ttl=10)
+        self._first_seen: dict[str, int] = {}
+        self._restless_until: dict[str, int] = {}
 
     def remaining_ns(self, status: os.stat_result) -> int:
         """The time until any change to the file is sure to move its stamp."""
@@ -88,8 +85,9 @@ class Ticks:
         # A file server's clock may be hours ahead of ours. Yet it had reached the stamp when we
         # first saw it, so one tick after that it has moved on.
         steady = self._steady_ns()
-        with self._lock:
-            seen = self._first_seen.setdefault(stamp(status), steady)
+        if len(self._first_seen) > _MAX_REMEMBERED:
+            self._first_seen.clear()
+        seen = self._first_seen.setdefault(stamp(status), steady)
         return max(0, min(changed + tick - now, seen + tick - steady))
 
     def is_recent(self, status: os.stat_result) -> bool:
@@ -98,12 +96,13 @@ class Ticks:
 
     def note_restless(self, path: str) -> None:
         """The file changed again during a wait, and may do so during every one."""
-        with self._lock:
-            self._restless[path] = True
+        if len(self._restless_until) > _MAX_REMEMBERED:
+            self._restless_until.clear()
+        self._restless_until[path] = self._steady_ns() + _RESTLESS_NS
 
     def prefers_digest(self, path: str, status: os.stat_result) -> bool:
         remaining = self.remaining_ns(status)
         if not remaining:
             return False
-        with self._lock:
-            return remaining > FINE_TICK_NS or path in self._restless
+        now = self._steady_ns()
+        return remaining > FINE_TICK_NS or now < self._restless_until.get(path, now)

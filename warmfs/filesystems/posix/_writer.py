@@ -4,10 +4,13 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 
 from warmfs.errors import UnsupportedError, changed, os_error
 from warmfs.filesystems.posix import _versions
-from warmfs.filesystems.posix._locks import Held, hold
+from warmfs.filesystems.posix._descriptor import clean_up_after
+from warmfs.filesystems.posix._locks import FileLock, StartAgain, with_lock
 from warmfs.filesystems.posix._reader import require_regular, small_content
 from warmfs.filesystems.posix._temporary import Temporary, sync, sync_directory, write_all
 from warmfs.plugins import Writer, WriteRequest
@@ -28,9 +31,11 @@ def _require_writable(path: str) -> None:
 
 
 class PosixWriter(Writer):
-    def __init__(self, request: WriteRequest, patience: float) -> None:
+    """It holds nothing until its first write. Until then, an interrupt could make it get lost."""
+
+    def __init__(self, request: WriteRequest, timeout: float) -> None:
         self._request = request
-        self._patience = patience
+        self._timeout = timeout
         self._tail = bytearray()  # An append, while it is small.
         self._temporary: Temporary | None = None
         self._mode = 0o666  # The umask applies to it.
@@ -44,11 +49,15 @@ class PosixWriter(Writer):
                 self._mode = existing.st_mode & 0o777
             else:
                 os.stat(os.path.dirname(request.path))  # `realpath` forgives "missing/..".
-            if not (existing and request.mode == "append"):
-                self._spill()  # Now, so that the open is what fails in a forbidden directory.
+            in_place = existing and request.mode == "append"
+            if not (in_place or _may(self._directory, os.W_OK | os.X_OK)):
+                # Try it now, so that the open is what fails in a forbidden directory.
+                trial = Temporary(self._directory, self._mode)
+                clean_up_after(trial.open, trial.discard)
+            self._may_hold = _IN_PLACE_BYTES if in_place else 0
 
     def write(self, data: memoryview) -> None:
-        if self._temporary is None and len(self._tail) + data.nbytes <= _IN_PLACE_BYTES:
+        if self._temporary is None and len(self._tail) + data.nbytes <= self._may_hold:
             self._tail += data
         else:
             with self._naming_errors():
@@ -60,7 +69,7 @@ class PosixWriter(Writer):
 
     def commit(self) -> None:
         with self._naming_errors():
-            if self._temporary:
+            if self._temporary or not self._may_hold:
                 sync(self._spill().descriptor)  # The slow part, so do it before taking the lock.
             while not self._try_commit():
                 pass
@@ -84,15 +93,18 @@ class PosixWriter(Writer):
         else:
             # Opening to write would make an overlay filesystem copy the whole old file.
             flags = os.O_RDONLY if readable else os.O_WRONLY
-        with hold(self._target, flags, self._patience) as old:
-            if old is None:
-                return self._create()
-            self._check_version(old)
-            if request.mode == "append":
-                self._append(old, readable)
-                return True
+        return with_lock(self._target, flags, self._timeout, partial(self._commit_over, readable))
+
+    def _commit_over(self, readable: bool, old: FileLock | None) -> bool:
+        if old is None:
+            return self._create()
+        self._check_version(old)
+        if self._request.mode == "append":
+            self._append(old, readable)
+        else:
             self._spill().replace(self._target, old)
-        sync_directory(self._directory)
+            old.release()  # The sync is slow, and needs no lock.
+            sync_directory(self._directory)
         return True
 
     def _create(self) -> bool:
@@ -101,7 +113,7 @@ class PosixWriter(Writer):
         if self._temporary is None:
             sync(self._spill().descriptor)
         try:
-            self._spill().create(self._target, self._patience)
+            self._spill().create(self._target, self._timeout)
         except FileExistsError:
             if self._request.mode == "create" or os.path.islink(self._target):
                 raise
@@ -109,7 +121,7 @@ class PosixWriter(Writer):
         sync_directory(self._directory)
         return True
 
-    def _check_version(self, old: Held) -> None:
+    def _check_version(self, old: FileLock) -> None:
         path, version = self._request.path, self._request.if_version
         if version is None:
             return
@@ -121,7 +133,7 @@ class PosixWriter(Writer):
         ):
             raise changed(path)
 
-    def _append(self, old: Held, readable: bool) -> None:
+    def _append(self, old: FileLock, readable: bool) -> None:
         if self._temporary is None:
             _extend(old, iter([self._tail]))
             return
@@ -132,19 +144,22 @@ class PosixWriter(Writer):
             _extend(old, (os.pread(added, _IN_PLACE_BYTES, offset) for offset in offsets))
             return
         whole = Temporary(self._directory, self._mode)
-        try:
+
+        def rewrite() -> None:
+            whole.open()
             whole.copy_from(old.descriptor, old.status.st_size)
             whole.copy_from(added, size)
             sync(whole.descriptor)
             whole.replace(self._target, old)
-        finally:
-            whole.discard()
+
+        clean_up_after(rewrite, whole.discard)
         sync_directory(self._directory)
 
     def _spill(self) -> Temporary:
         """The temporary file, holding all that was written."""
         if self._temporary is None:
             self._temporary = Temporary(self._directory, self._mode)
+            self._temporary.open()
             tail, self._tail = self._tail, bytearray()
             write_all(self._temporary.descriptor, tail)
         return self._temporary
@@ -170,14 +185,18 @@ class PosixWriter(Writer):
             raise OSError(error.errno, error.strerror, self._request.path) from None
 
 
-def _extend(file: Held, pieces: Iterator[bytes | bytearray]) -> None:
+def _extend(file: FileLock, pieces: Iterator[bytes | bytearray]) -> None:
     """Append in place, and take it back if it does not all reach the disk."""
     try:
-        for piece in pieces:
+        first = next(pieces, b"")
+        # Once a byte is written there is no starting again, so only this write checks the lock.
+        written = file.change(os.write, file.descriptor, first)
+        for piece in chain([first[written:]], pieces):
             write_all(file.descriptor, piece)
         sync(file.descriptor)
     except BaseException:
-        if file.exclusive:  # Otherwise the end may by now hold another writer's bytes.
-            with suppress(OSError):
-                os.ftruncate(file.descriptor, file.status.st_size)
+        # Without the lock, the end may by now hold another writer's bytes.
+        if file.exclusive:
+            with suppress(OSError, StartAgain):
+                file.change(os.ftruncate, file.descriptor, file.status.st_size)
         raise
