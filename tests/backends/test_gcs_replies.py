@@ -13,7 +13,7 @@ from warmfs.errors import TransientError
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs import _changes
 from warmfs.plugins import ListRequest, Page, Retry, WriteRequest
-from warmfs.plugins._pages import paginate
+from warmfs.plugins._pages import all_entries
 from warmfs.testing import Fault, GCSServer
 from warmfs.testing._server import _service
 from warmfs.testing._server._messages import Reply
@@ -169,7 +169,7 @@ def test_a_cycle_of_page_tokens_ends_the_listing(tokens, entries, pages):
         return Page([object()] * entries, tokens[len(asked) % len(tokens)])
 
     with pytest.raises(OSError, match="repeated a page token"):
-        list(paginate(fetch, "b/d"))
+        list(all_entries(fetch, "b/d"))
     assert len(asked) == pages
 
 

@@ -153,7 +153,7 @@ def test_every_spelling_of_the_path(store, monkeypatch):
         ("read", lambda fs, store: fs.cat_file(store / "d/e/f")),
         ("list", lambda fs, store: fs.ls(store / "d/e")),
         ("list", lambda fs, store: fs.find(store / "d")),
-        ("list", lambda fs, store: fs.isdir(store / "d")),
+        ("_has_directory", lambda fs, store: fs.isdir(store / "d")),
     ],
     ids=["info", "cat", "ls", "find", "isdir"],
 )
@@ -164,6 +164,8 @@ def test_an_answer_in_flight_does_not_outlive_a_change(
     store.fill(BEFORE)
     fs = patient(store, store.other_options)
     backend, answered, changed = fs._store.backend, threading.Event(), threading.Event()
+    if operation == "_has_directory" and not backend._has_folders:
+        operation = "list"
     real = getattr(backend, operation)
 
     def delay():

@@ -251,6 +251,8 @@ def test_a_move_that_cannot_delete_says_so(object_store):
     store = object_store
     store.put("f", b"data")
     store.refuse(lambda method, name: method == "DELETE")
+    if store.scheme == "gs":  # Its own move takes the right to delete as well.
+        store.server.inject(Fault(kind="move", status=403))
     with pytest.raises(DeleteError):
         store.fs.mv(store / "f", store / "g")
     assert store.names() == ["f", "g"]

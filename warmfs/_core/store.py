@@ -23,6 +23,7 @@ from warmfs.cache._expiring import Entry
 from warmfs.cache._shared import SharedTier
 from warmfs.errors import TransientError, UnsupportedError
 from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page, Retry
+from warmfs.plugins._pages import all_pages
 
 T = TypeVar("T")
 
@@ -217,12 +218,10 @@ class Store:
         return self._pages(request, self.call)
 
     def _pages(self, request: ListRequest, call: Callable[..., Page]) -> Iterator[Page]:
-        while True:
-            page = call(self.backend.list, request)
-            yield page
-            if page.next_token is None:
-                return
-            request = replace(request, token=page.next_token)
+        def fetch(token: str | None) -> Page:
+            return call(self.backend.list, replace(request, token=token))
+
+        return all_pages(fetch, request.path)
 
     def forget(self, path: str, revision: str | None = None) -> None:
         """Outdate what is known of a path and the directories above it, for every identity."""

@@ -118,7 +118,7 @@ def _copy_permissions(source: str, target: str) -> None:
 def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     """Give a file or a directory the name `dst`, within one store.
 
-    An object store copies everything, and only then removes the sources.
+    An object store that cannot move it copies everything, and only then removes the sources.
     """
     source, target = locate(src), locate(dst)
     store = source.storage.store

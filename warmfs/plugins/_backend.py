@@ -180,6 +180,10 @@ class Backend:
     """What `open_writer` returns, so that it can be checked at registration."""
     root: ClassVar[str] = ""
     """The path of the top directory: "" or "/"."""
+    _has_folders: ClassVar[bool] = False
+    """Some buckets keep empty directories that only `_has_directory` and `_list_folders` find."""
+    _has_moves: ClassVar[bool] = False
+    """`_move` is worth trying."""
     _leaves_unwanted_reads: ClassVar[bool] = False
     """A stuck `read` is sure to return soon after its sink stops being `wanted`."""
     _has_buckets: ClassVar[bool] = False
@@ -310,7 +314,7 @@ class Backend:
     def _list_folders(self, path: str) -> Sequence[FileStat]:
         """The directories at and below `path` that are stored, but that a recursive `list` omits.
 
-        They outlive their files, until `remove_directory` is called.
+        They outlive their files, until `remove_directory` is called. This repeats its own requests.
         """
         return ()
 

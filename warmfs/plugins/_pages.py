@@ -10,8 +10,13 @@ from warmfs.plugins._backend import FileStat, Page
 _MAX_EMPTY_REPEATS = 16
 
 
-def paginate(fetch: Callable[[str | None], Page], path: str) -> Iterator[FileStat]:
-    """The entries of every page. `fetch` is called with None, and then with each next token."""
+def all_entries(fetch: Callable[[str | None], Page], path: str) -> Iterator[FileStat]:
+    for page in all_pages(fetch, path):
+        yield from page.entries
+
+
+def all_pages(fetch: Callable[[str | None], Page], path: str) -> Iterator[Page]:
+    """`fetch` is called with None, and then with each next token."""
     token: str | None = None
     seen: Counter[str] = Counter()
     while True:
@@ -22,6 +27,6 @@ def paginate(fetch: Callable[[str | None], Page], path: str) -> Iterator[FileSta
                 message = "the store repeated a page token, so the listing would never end"
                 raise OSError(errno.EPROTO, message, path)
             seen[token] += 1
-        yield from page.entries
+        yield page
         if token is None:
             return

@@ -29,8 +29,8 @@ def change_once(
         nonlocal retried
         try:
             operation()
-        except TransientError:
-            retried = True
+        except TransientError as error:
+            retried |= error.sent
             raise
         except already_done:
             if not retried:

@@ -148,6 +148,8 @@ class Deletion:
 
     def _expand(self, location: Location, literal: bool) -> Expansion:
         names, path = self._storage.visible, location.path
+        if self._whole_trees:
+            names = names.with_folders()
         names.store.forget(path)
         if names.real_directories and not location.revision and self._is_link(path):
             return Expansion([FileStat(path)], globbed=False)

@@ -4,10 +4,10 @@ On an object store a file and a directory may share a name. The file answers to 
 directory to "p/" and to whatever lists.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from errno import ENOTDIR
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from warmfs._core.appends import delayed_appends
 from warmfs._core.store import Store
@@ -16,6 +16,7 @@ from warmfs._core.tree.paths import (
     below,
     compile_glob,
     has_wildcard,
+    join,
     literal_prefix,
 )
 from warmfs._util.pool import Pool
@@ -42,9 +43,9 @@ def check_depth(maxdepth: int | None) -> None:
         raise ValueError(f"maxdepth must be at least 1, got {maxdepth}")
 
 
-def implied(path: str) -> FileStat:
+def implied(path: str, details: Mapping[str, Any] | None = None) -> FileStat:
     """A directory that exists only through the names below it."""
-    return FileStat(path, is_dir=True, partial=True)
+    return FileStat(path, is_dir=True, details=details or {}, partial=True)
 
 
 def _order(stat: FileStat) -> tuple[str, bool]:
@@ -54,9 +55,17 @@ def _order(stat: FileStat) -> tuple[str, bool]:
 class Namespace:
     """Answers questions about the names in a store. It changes nothing."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, folders: bool = False) -> None:
         self.store = store
+        self._folders = folders
         self.real_directories = Capability.DIRECTORIES in store.capabilities
+
+    def with_folders(self) -> Self:
+        """The same names, but a deep listing also has the empty folders of a hierarchical bucket.
+
+        It may take a request to learn that a bucket has none, so plain listings go without.
+        """
+        return type(self)(self.store, folders=True)
 
     def info(
         self, path: str, revision: str | None = None, complete: bool = False, slash: bool = False
@@ -69,24 +78,23 @@ class Namespace:
                 raise os_error(ENOTDIR, path)
             return stat
         if path == store.backend.root:
-            return implied(path)
+            return self._implied(path)
         if store.is_known_directory(path):
-            return implied(path)
+            return self._implied(path)
         remember = store.begin_directory_check(path)
         absence = not_found(path)
         if not slash:
             try:
                 return store.stat(path, None, complete)
-            except FileNotFoundError:
-                pass
-            except PermissionError as error:
-                absence = error  # A grant on "d/*" does not cover the name "d".
+            except (FileNotFoundError, PermissionError) as error:
+                # A grant on "d/*" does not cover the name "d", so a refusal settles nothing either.
+                absence = error
         if delayed_appends.below(store.endpoint, path):
-            return implied(path)
-        if next(self.iter_entries(ListRequest(path, limit=1)), None):
+            return self._implied(path)
+        if self._has_directory(path):
             if not slash:  # With a slash, nothing has ruled out a file of the same name.
                 remember()
-            return implied(path)
+            return self._implied(path)
         if slash and (stat := store.stat(path)).is_dir:  # An empty bucket.
             return stat
         raise absence
@@ -146,8 +154,10 @@ class Namespace:
         """
         recursive = Capability.RECURSIVE_LIST in self.store.capabilities
         if recursive and maxdepth != 1 and path != self.store.backend.root:
-            found = _with_implied(path, self._list(path, prefix, True, fresh), maxdepth)
-            return sorted(found, key=_order)
+            found = self._list(path, prefix, True, fresh)
+            if self._folders and self.store.backend._has_folders:
+                found = self._add_folders(path, prefix, found)
+            return sorted(_with_implied(path, found, maxdepth, self._implied), key=_order)
         found = self._list(path, prefix, False, fresh)
         level, depth = [stat for stat in found if stat.path != path], 1
 
@@ -182,24 +192,31 @@ class Namespace:
         slash: bool = False,
         fresh: bool = False,
         on_error: OnError | None = None,
+        required: bool = False,
     ) -> list[FileStat]:
-        """What `path` names and everything below it, sorted. Empty if nothing is there."""
+        """What `path` names and everything below it, sorted.
+
+        If nothing is there, the list is empty, or with `required` the store's error is raised.
+        """
+        look = self.info if required else self.find_info
         if fresh:
             self.store.forget(path)
         if self.real_directories:
-            top = self.find_info(path, slash=slash)
+            top = look(path, slash=slash)
             if top is None or not top.is_dir:
                 return [top] if top else []
             return [top, *self.descend(path, maxdepth, prefix, fresh, on_error)]
         try:
             found = self.descend(path, maxdepth, prefix, fresh, on_error)
         except FileNotFoundError:  # No such bucket.
+            if required:
+                raise
             return []
         if not found:
-            top = None if prefix else self.find_info(path, slash=slash)
+            top = None if prefix else look(path, slash=slash)
             return [top] if top else []
         if found[0].path != path:
-            found.insert(0, implied(path))
+            found.insert(0, self._implied(path))
         with suppress(PermissionError):  # A grant on "d/*" does not cover the name "d".
             if not (slash or prefix) and (file := self.find_file(path)):
                 found.insert(0, file)
@@ -237,7 +254,7 @@ class Namespace:
         except (FileNotFoundError, NotADirectoryError):
             return []
         if found and found[0].path != root:
-            found.insert(0, implied(root))
+            found.insert(0, self._implied(root))
         regex = compile_glob(pattern + "/" * slash)
         # "d/**" matches "d/" and "d/*" does not, so only there do directories get their slash.
         marked = slash or pattern.endswith("/**")
@@ -271,26 +288,42 @@ class Namespace:
             if recursive and maxdepth != 1:
                 entries = self.with_contents(entries, maxdepth and maxdepth - 1, fresh, on_error)
         elif recursive and revision is None:
-            entries = self.find(path, maxdepth, "", slash, fresh, on_error)
+            entries = self.find(path, maxdepth, "", slash, fresh, on_error, required=True)
         else:
             entries = [self.info(path, revision, slash=slash)]
         if not entries:
-            if self.real_directories and not globbed:
-                self.info(path, slash=slash)  # Tells a path beneath a file from a missing one.
             raise not_found(path)
         return Expansion(entries, globbed, revision)
 
+    def _implied(self, path: str) -> FileStat:
+        return implied(path, self.store.backend._directory_details(path))
+
+    def _has_directory(self, path: str) -> bool:
+        backend = self.store.backend
+        answer = self.store.call(backend._has_directory, path) if backend._has_folders else None
+        if answer is None:
+            return next(self.iter_entries(ListRequest(path, limit=1)), None) is not None
+        return answer
+
+    def _add_folders(self, path: str, prefix: str, listed: list[FileStat]) -> list[FileStat]:
+        start = join(path, prefix) if prefix else ""
+        folders = {
+            stat.path: stat
+            for stat in self.store.backend._list_folders(path)
+            if stat.path.startswith(start)
+        }
+        others = [stat for stat in listed if not (stat.is_dir and stat.path in folders)]
+        return [*others, *folders.values()]
+
     def _children(self, path: str, entries: list[FileStat], fresh: bool) -> list[FileStat]:
-        children = []
-        for stat in entries:
-            if stat.is_dir and stat.path == path + "/":
-                # "a//b" lies in a directory without a name, which no path could ask for.
-                children += self._children(
-                    stat.path, self._list(stat.path, "", False, fresh), fresh
-                )
-            elif stat.path != path:
-                children.append(stat)
-        return children
+        top, children = path, []
+        while True:
+            # "a//b" lies in a directory without a name, which no path could ask for.
+            nameless = path + "/"
+            children += [stat for stat in entries if stat.path not in (path, nameless)]
+            if not any(stat.is_dir and stat.path == nameless for stat in entries):
+                return sorted(children, key=_order) if path != top else children
+            path, entries = nameless, self._list(nameless, "", False, fresh)
 
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
         return self.store.listing(ListRequest(path, prefix, recursive), fresh)
@@ -301,7 +334,9 @@ class Namespace:
             yield from page.entries
 
 
-def _with_implied(root: str, entries: list[FileStat], maxdepth: int | None) -> list[FileStat]:
+def _with_implied(
+    root: str, entries: list[FileStat], maxdepth: int | None, describe: Callable[[str], FileStat]
+) -> list[FileStat]:
     """A recursive listing, with the directories that its names imply, down to `maxdepth`."""
     directories = {stat.path for stat in entries if stat.is_dir}
     found = list(entries)
@@ -310,7 +345,7 @@ def _with_implied(root: str, entries: list[FileStat], maxdepth: int | None) -> l
         while len(parent) > len(root) and parent not in directories:
             directories.add(parent)
             if not parent.endswith("/"):
-                found.append(implied(parent))
+                found.append(describe(parent))
             parent = parent.rpartition("/")[0]
     if maxdepth is None:
         return found

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from warmfs._core.storage import Storage, writable_path
 from warmfs._core.tree.links import Skipped, reason_to_skip
-from warmfs._core.tree.namespace import Expansion, bulk
+from warmfs._core.tree.namespace import Expansion, Namespace, bulk
 from warmfs._core.tree.paths import (
     Location,
     basename,
@@ -197,8 +197,13 @@ class Planner:
         parts = map(attempt, items) if len(items) == 1 else bulk.map(attempt, items, _IN_FLIGHT)
         return [pair for part in parts for pair in part]
 
+    @property
+    def _source_names(self) -> Namespace:
+        """A move must leave no folder behind."""
+        return self.source.names.with_folders() if self.moving else self.source.names
+
     def _expand(self, source: Location) -> Expansion:
-        names = self.source.names
+        names = self._source_names
         found = names.expand(source, self.recursive, self.maxdepth, self.moving)
         if self.moving and not (self.recursive or found.globbed) and found.entries[0].is_dir:
             return names.expand(source, True, self.maxdepth, True)
@@ -269,7 +274,7 @@ class Planner:
         pair = self.pair(source, target)
         if not (pair.source.is_dir and recurse and (self.recursive or self.moving)):
             return [pair]
-        found = self.source.names.find(pair.source.path, self.maxdepth, "", True, self.moving)
+        found = self._source_names.find(pair.source.path, self.maxdepth, "", True, self.moving)
         entries = self._to_copy(self._sifted(Expansion(found, False), source))
         return self._rebase(entries, pair.source.path, pair.target)
 

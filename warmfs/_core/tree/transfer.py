@@ -160,10 +160,13 @@ class Transfer:
             isinstance(sources, Location)
             and isinstance(targets, Location)
             and maxdepth is None
-            and self._move_whole(sources, targets)
+            and self._move_whole(sources, targets, recursive)
         ):
             return
         planner = replace(self._planner, recursive=recursive, maxdepth=maxdepth, moving=True)
+        only = _only_pair(sources, targets)
+        if only and self._can_move and maxdepth is None and self._move_one(planner.pair(*only)):
+            return
         self.move_pairs(planner.plan(sources, targets))
 
     def move_trees(self, pairs: Sequence[Pair]) -> None:
@@ -172,13 +175,15 @@ class Transfer:
         A directory is renamed in one step, if the store can and its target does not exist yet.
         """
         directories = {pair.source.path for pair in pairs if pair.source.is_dir}
+        if self._can_move and len(pairs) == 1 and not directories and self._move_one(pairs[0]):
+            return
         renamed = {
             source.path
             for source, target, _ in pairs
             if source.is_dir
             and parent(source.path) not in directories
             and not (self._stopped or source.is_link or self._source.is_bucket(source.path))
-            and self._move_whole(Location.of(source.path, slash=True), Location.of(target))
+            and self._move_whole(Location.of(source.path, slash=True), Location.of(target), True)
         }
         # A file that shares the name of a directory is not inside it.
         rest = [
@@ -325,7 +330,13 @@ class Transfer:
     def _can_rename(self) -> bool:
         return self._options == OVERWRITE and Capability.RENAME in self._server_side
 
-    def _move_whole(self, source: Location, target: Location) -> bool:
+    @property
+    def _can_move(self) -> bool:
+        """Whether the store moves some files and directories by itself, though it cannot rename."""
+        allowed = Capability.WRITE in self._server_side and self._options.mode != "append"
+        return allowed and self._target.store.backend._has_moves
+
+    def _move_whole(self, source: Location, target: Location, recursive: bool) -> bool:
         """Move in one step if the store can. Refuses to move a directory into itself."""
         planner, found = self._planner, self._source.names.expand(source, fresh=True)
         if found.globbed or found.revision or not planner.same_store:
@@ -333,15 +344,43 @@ class Transfer:
         stat = found.entries[0]
         if stat.path == target.literal:
             return True
-        if not (stat.is_dir or self._can_rename):
+        if not (stat.is_dir or self._can_rename or self._can_move):
             return False
         pair = Pair(stat, planner.destination(stat.is_dir, stat.path, source, target))
         if planner.is_itself(pair):
             return True
         planner.check_move(pair)
+        if self._can_move:
+            # A directory with the name of the file goes too, which takes a plan.
+            hidden = (
+                recursive
+                and not stat.is_dir
+                and self._source.names.find_info(stat.path, slash=True)
+            )
+            return not hidden and self._move_on_server(pair)
         if not self._can_rename or (stat.is_dir and self._target.names.find_info(pair.target)):
             return False  # Two directories are merged file by file.
         return self._rename(pair)
+
+    def _move_one(self, pair: Pair) -> bool:
+        if self._planner.is_itself(pair):
+            return True
+        self._planner.check_move(pair)
+        return self._move_on_server(pair)
+
+    def _move_on_server(self, pair: Pair) -> bool:
+        """Returns False if the store declines, and nothing has moved."""
+        store, source = self._target.store, pair.source
+        request, maybe_moved = self._target.write_request(pair.target, self._options), True
+        try:
+            with store.changing(source.path, pair.target), denial_as_error(pair.target):
+                maybe_moved = store.call(store.backend._move, source, request)
+        finally:
+            if maybe_moved and source.is_dir:
+                store.forget_all()  # Every name below the directory has changed.
+        if maybe_moved and source.is_dir:
+            self._source.visible.forget(source.path)
+        return maybe_moved
 
     def _rename(self, pair: Pair) -> bool:
         """Returns False if the store cannot rename this pair, as between two volumes."""
@@ -357,3 +396,14 @@ class Transfer:
         if pair.source.is_dir and not store.local:
             store.forget_all()  # Every name below the directory has changed.
         return True
+
+
+def _only_pair(sources: Locations, targets: Locations) -> tuple[Location, Location] | None:
+    """Two lists of one name each, which is how a caller asks for exactly that target."""
+    if (
+        isinstance(sources, list)
+        and isinstance(targets, list)
+        and len(sources) == len(targets) == 1
+    ):
+        return sources[0], targets[0]
+    return None

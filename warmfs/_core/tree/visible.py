@@ -6,7 +6,7 @@ where files land, and that must not differ from gcsfs and s3fs.
 """
 
 from warmfs._core.runtime import runtime
-from warmfs._core.tree.namespace import Namespace, implied
+from warmfs._core.tree.namespace import Namespace
 from warmfs._core.tree.paths import below
 from warmfs.plugins import FileStat
 
@@ -35,7 +35,7 @@ class VisibleNamespace(Namespace):
         except FileNotFoundError:
             if revision or not self.was_made(path):
                 raise
-        return implied(path)
+        return self._implied(path)
 
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
         entries = super()._list(path, prefix, recursive, fresh)
@@ -49,4 +49,6 @@ class VisibleNamespace(Namespace):
         if not made:
             return entries
         made -= {stat.path for stat in entries}
-        return sorted([*entries, *map(implied, made)], key=lambda stat: (stat.path, stat.is_dir))
+        return sorted(
+            [*entries, *map(self._implied, made)], key=lambda stat: (stat.path, stat.is_dir)
+        )

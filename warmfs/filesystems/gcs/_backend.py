@@ -58,6 +58,8 @@ class GCSBackend(Backend):
     )
     writer_class = ObjectWriter
     _has_buckets = True
+    _has_folders = True
+    _has_moves = True
     _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:

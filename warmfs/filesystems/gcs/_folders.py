@@ -25,7 +25,7 @@ from warmfs.filesystems.gcs._resources import (
     split,
 )
 from warmfs.plugins import FileStat, ListRequest, Page
-from warmfs.plugins._pages import paginate
+from warmfs.plugins._pages import all_entries
 
 # Most renames end within a second, but a large one can take minutes. gcsfs waits this long too.
 _RENAME_SECONDS = 300.0
@@ -72,7 +72,7 @@ class Folders:
             return Page(directories(bucket, names), token)
 
         try:
-            return list(paginate(fetch, path))
+            return list(all_entries(fetch, path))
         except (PermissionError, FileNotFoundError):
             return list(self._walk(path))
 
@@ -88,7 +88,7 @@ class Folders:
 
         while pending:
             request = pending.pop()
-            for stat in paginate(fetch, request.path):
+            for stat in all_entries(fetch, request.path):
                 if stat.is_dir and stat.path != request.path:
                     pending.append(ListRequest(stat.path))
                     yield stat

@@ -17,7 +17,7 @@ from warmfs.filesystems.gcs._resources import (
     split,
 )
 from warmfs.plugins import FileStat, ListRequest, Page
-from warmfs.plugins._pages import paginate
+from warmfs.plugins._pages import all_entries
 
 _LARGEST_PAGE = 1000
 # The empty folders of a hierarchical bucket show only on request.
@@ -55,7 +55,7 @@ def has_directory(client: Client, path: str) -> bool | None:
         return _objects(client, client.retry.call(lambda: _ask(client, path, asked)), path, "")
 
     try:
-        first = next(paginate(fetch, path), None)
+        first = next(all_entries(fetch, path), None)
     except PermissionError:
         return None  # A grant on "d/" does not cover the prefix "d".
     if first is None:
@@ -75,7 +75,7 @@ def list_versions(client: Client, path: str, recursive: bool) -> Iterator[FileSt
             response = client.retry.call(lambda: _ask(client, path, asked))
             return _objects(client, response, path, within, versions=True)
 
-        return paginate(fetch, path)
+        return all_entries(fetch, path)
 
     if key:
         with suppress(PermissionError):  # A grant on "d/" does not cover the prefix "d".

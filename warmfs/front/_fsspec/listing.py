@@ -130,7 +130,8 @@ class Listing(BaseFileSystem):
         check_depth(maxdepth)
         _check_listing_options(kwargs)
         top = self._location(path)
-        found = self._names.find(top.literal, maxdepth, prefix, top.slash, refresh)
+        names = self._names.with_folders() if withdirs else self._names
+        found = names.find(top.literal, maxdepth, prefix, top.slash, refresh)
         wanted = [stat for stat in found if not stat.is_dir or (withdirs and _has_name(stat))]
         return _names_or_infos(wanted, detail)
 
@@ -147,7 +148,8 @@ class Listing(BaseFileSystem):
         _check_listing_options(kwargs)
         pattern, revision, slash, literal = self._location(path)
         if revision is None and has_wildcard(pattern):
-            found = self._names.glob(pattern, maxdepth, slash, refresh)
+            names = self._names.with_folders() if slash else self._names
+            found = names.glob(pattern, maxdepth, slash, refresh)
             return _names_or_infos([stat for stat in found if withdirs or not stat.is_dir], detail)
         if not self.exists(path, refresh):
             return {} if detail else []
