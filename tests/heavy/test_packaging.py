@@ -83,13 +83,17 @@ class Environment:
         assert result.returncode != 0
         return result.stderr.decode().splitlines()[-1]
 
-    def pip(self, *arguments):
-        variables = loopback.ORIGINAL_ENVIRONMENT | {"PYTHONPATH": ""}
+    def pip(self, *arguments, **variables):
+        variables |= {"PYTHONPATH": ""}
+        variables = loopback.ORIGINAL_ENVIRONMENT | variables
         return self.output("pip", *arguments, variables=variables).decode()
 
     def install(self, *requirements):
         self.pip("install", "--no-compile", *requirements)
         self.pip("check")
+
+    def transport(self):
+        return self.output("warmfs", "--version").decode().splitlines()[1].split()[1]
 
     def who_serves(self, *urls):
         """In a script, and in a worker that it spawns."""
@@ -125,6 +129,7 @@ def check_job_and_command(environment, scheme):
 def test_from_the_git_url_alone(environment):
     repository = f"git+{ROOT.as_uri()}"  # What is committed, so a file never added is missed.
     environment.install(repository)
+    assert environment.transport() == "native"
     check_job_and_command(environment, "gs")
     assert "gcsfs" in environment.error("python", "unchanged.py", URLS[0])
 
@@ -148,6 +153,23 @@ def test_from_the_git_url_alone(environment):
     assert environment.who_serves(*URLS) == ["warmfs", "warmfs"]
 
 
+def test_without_a_compiler_and_then_editable(environment, server):
+    source = environment.folder / "source"
+    shutil.copytree(ROOT / "warmfs", source / "warmfs", ignore=shutil.ignore_patterns("*.so"))
+    for name in ("pyproject.toml", "hatch_build.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    environment.pip("install", "--no-compile", source, CC="no-such-compiler")
+    assert environment.transport() == "pycurl"
+    check_job_and_command(environment, "gs")
+    server.put("bucket", "huge", huge := content(40 * MIB))
+    result = environment.run("warmfs", "cat", "gs://bucket/huge")
+    assert result.stdout == huge
+    assert result.stderr.count(b"C compiler") == 1
+
+    environment.install("--editable", source)
+    assert environment.transport() == "native"
+
+
 def test_a_wheel_beside_the_libraries_that_users_have(environment):
     # As a release is made: the wheel comes from the source archive.
     dist = environment.folder / "dist"
@@ -156,12 +178,15 @@ def test_a_wheel_beside_the_libraries_that_users_have(environment):
     environment.pip("wheel", "--no-deps", "-w", dist, *dist.iterdir(), ROOT / "takeover")
     (wheel,), (takeover,) = dist.glob("warmfs-*.whl"), dist.glob("warmfs_takeover-*.whl")
 
+    assert "-cp311-abi3-" in wheel.name
+
     environment.install("boto3", "datasets", "gcsfs")
     before = set(environment.pip("freeze").splitlines())
     environment.install(f"{wheel}[s3,checkpoint,otel]")
     assert before <= set(environment.pip("freeze").splitlines())  # Nothing had to change version.
     check_job_and_command(environment, "gs")
     check_job_and_command(environment, "s3")
+    assert environment.transport() == "native"
 
     assert environment.who_serves(URLS[0]) == ["gcsfs", "gcsfs"]
     environment.install(takeover)
