@@ -264,3 +264,11 @@ def test_the_commands_move_and_remove_folders(server, monkeypatch):
         assert result.exit_code == 0, result.output
     assert server.folders("h") == ["best/", "best/empty/", "best/empty/x/", "best/state/"]
     assert (server.names("h"), "rewrite" in kinds(server)) == (["a", "best/state/b"], False)
+
+
+def test_sync_deletes_the_folders_that_its_source_lacks(server, monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+    for name in FILES[1:3]:
+        server.delete("flat", name)
+    result = CliRunner().invoke(commands, ["sync", "--delete", "gs://flat/ckpt", "gs://h/ckpt"])
+    assert (result.exit_code, server.folders("h")) == (0, KEPT), result.output

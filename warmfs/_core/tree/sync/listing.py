@@ -42,6 +42,10 @@ class Lister:
             level = [path for children in listings for path in self._add(children)]
         return self.tree
 
+    def add_folders(self) -> None:
+        """Add the folders of a hierarchical bucket, which a listing of its files only implies."""
+        self._add(list(self._storage.store.backend._list_folders(self._top)))
+
     def _children(self, path: str) -> list[FileStat]:
         return [s for s in self._storage.names.descend(path, 1, fresh=True) if s.path != path]
 

@@ -150,6 +150,8 @@ class Sync:
         if not (ours.files or ours.directories or source.storage.names.info(source.top).is_dir):
             raise os_error(ENOTDIR, source.top)
         theirs = listing_target.result()
+        if self._options.delete and theirs.directories.keys() - ours.directories.keys():
+            target_lister.add_folders()  # Or they would outlive the files that are deleted.
         if source.storage.files_hide_directories:
             # A listing that leaves out "p/q" beside "p" must not get the target's "p/q" deleted.
             for name in ours.files.keys() & theirs.directories.keys() - ours.directories.keys():
