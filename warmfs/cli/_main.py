@@ -1,5 +1,6 @@
 """The group of commands, and how a run ends: an error, a signal or a closed pipe."""
 
+import gc
 import logging
 import os
 import signal
@@ -28,6 +29,7 @@ from warmfs.cli._sync import sync
 from warmfs.cli._usage import du
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 class _Commands(click.Group):
@@ -111,6 +113,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit."""
+    # Imports and listings create many objects that all live on. Looking for garbage among them
+    # every 700, as is the default, takes a tenth of a short command's time.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         _watch_signals()
         status = run()
@@ -124,6 +129,7 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:  # It has been reported, and the interpreter would do so again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # Otherwise the interpreter goes through every object several times as it exits.
     sys.exit(status)
 
 

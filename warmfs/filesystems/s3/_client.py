@@ -20,6 +20,8 @@ from warmfs.filesystems.s3._errors import EXPIRED, NO_BUCKET, RefusalError
 from warmfs.filesystems.s3._minio import Overlaps
 from warmfs.filesystems.s3._objects import split
 from warmfs.filesystems.s3._options import Options, Params
+from warmfs.filesystems.s3._patterns import may_be_elsewhere
+from warmfs.filesystems.s3._puts import PutPatterns, parse_reply
 from warmfs.filesystems.s3._replies import BadReplyError
 from warmfs.filesystems.s3._session import Session
 from warmfs.plugins import Retry
@@ -63,6 +65,7 @@ class Client:
         self.options = options
         self._retry = retry
         self._thread = _Thread()
+        self._puts = PutPatterns(self.prepare)
         self.session = session = Session(options, self._attach)
         self._client, self._keys = session.client, session.keys
         self.url, self.is_aws = session.url, session.is_aws
@@ -124,7 +127,11 @@ class Client:
 
         `work` is how many bytes the store has to copy or assemble.
         """
-        return self._run(_Attempt(operation, self.credentials(), work), path, shared, params)
+        attempt = _Attempt(operation, self.credentials(), work)
+        # The user's own session may have handlers that must see every request.
+        if operation == "PutObject" and self.options.session is None:
+            return self._put(attempt, path, {**self._params(operation, path, shared), **params})
+        return self._run(attempt, path, shared, params)
 
     def prepare(self, operation: str, path: str, **params: Any) -> tuple[str, dict[str, str]]:
         """The URL and signed headers that `call` would send."""
@@ -143,6 +150,21 @@ class Client:
         with self._attempting(_Attempt(method, self.credentials()), path):
             params = {**params, "Bucket": bucket, "Key": key}
             return str(client.generate_presigned_url(method, params, seconds))
+
+    def _put(self, attempt: _Attempt, path: str, params: Params) -> Any:
+        if request := self._puts.request(attempt.keys, params):
+            body, deadline = params["Body"].pieces, self.retry.deadline
+            reply = self.transport.request("PUT", *request, body, deadline=deadline)
+            if not may_be_elsewhere(reply):
+                self.overlaps.notice(reply.headers)
+                with self._attempting(attempt, path):
+                    _replies.check("PutObject", "PUT", reply)
+                    if not reply.ok:
+                        raise RefusalError.of_reply(reply)
+                return parse_reply(reply)
+        parsed = self._run(attempt, path, {}, params)
+        self._puts.learn(params)
+        return parsed
 
     def _run(self, attempt: _Attempt, path: str, shared: Mapping[str, Any], params: Params) -> Any:
         method = getattr(self._client, xform_name(attempt.operation))

@@ -7,10 +7,12 @@ copy would miss it without a word. The check is not atomic with the write.
 import errno
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from warmfs._util.latch import Latch
 from warmfs.filesystems.s3._objects import split
 
 if TYPE_CHECKING:
@@ -21,12 +23,53 @@ _log = logging.getLogger("warmfs.write")
 # For this long, many writes to one directory share one look at its ancestors.
 _TRUST_SECONDS = 5.0
 _MAX_DIRECTORIES = 10_000
+# After this many writes to one directory, a listing of it is cheaper than a look below each name.
+_WRITES_TO_LIST = 4
+# Reading a full page costs about as much as looking below this many names.
+_WRITES_TO_A_PAGE = 64
+# How long to wait for another thread's request. A signal handler may have interrupted that thread.
+_WAIT_SECONDS = 1.0
+
+
+class _Directory:
+    """What one listing has shown of a directory that gets many writes."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+        """Those that no listing has served. It is halved after a listing that was complete."""
+        self.listed = Latch()
+        """Not set while a listing is under way."""
+        self.listed.set()
+        self.subdirectories: set[str] = set()
+        self.trusted_until = 0.0
+
+    def list(self, ask: Callable[..., Any]) -> None:
+        """Gives up if it takes more pages than the writes so far are worth."""
+        began, listed = time.monotonic(), Latch()
+        found: set[str] = set()
+        token: dict[str, str] = {}
+        try:
+            self.listed = listed
+            for _ in range(max(1, self.writes // _WRITES_TO_A_PAGE)):
+                page = ask(**token)
+                found.update(entry.get("Prefix") for entry in page.get("CommonPrefixes", ()))
+                if page.get("IsTruncated") is False:
+                    self.subdirectories, self.trusted_until = found, began + _TRUST_SECONDS
+                    self.writes //= 2
+                    return
+                if not page.get("NextContinuationToken"):
+                    return
+                token = {"ContinuationToken": page["NextContinuationToken"]}
+        finally:
+            listed.set()
 
 
 class Overlaps:
     def __init__(self) -> None:
         self.is_minio = False
         self._directories: dict[str, float] = {}  # When each was seen to be no file.
+        self._busy: dict[str, _Directory] = {}
+        self._asking: dict[str, Latch] = {}
 
     def notice(self, headers: Mapping[str, str]) -> None:
         """Learn from a reply who the server is, since asking would cost a request."""
@@ -64,17 +107,47 @@ class Overlaps:
         if "//" in key:
             return  # The write itself will be refused, with a better reason.
         if len(self._directories) > _MAX_DIRECTORIES:
+            self._busy.clear()  # They rely on `_directories` to know of this client's writes.
             self._directories.clear()
         for above in (f"{bucket}/{key[:at]}" for at, mark in enumerate(key) if mark == "/"):
-            now = time.monotonic()
-            if now < self._directories.get(above, -_TRUST_SECONDS) + _TRUST_SECONDS:
-                continue
-            if ask("HeadObject", above):
+            if not self._is_trusted(above) and self._is_file(ask, above):
                 message = f"MinIO would hide this from listings, since {above!r} is a file"
                 raise OSError(errno.ENOTDIR, message, path)
-            self._directories[above] = now
-        if not key.endswith("/"):
+        if not key.endswith("/") and self._may_be_directory(ask, bucket, key):
             below = ask("ListObjectsV2", bucket, Prefix=key + "/", MaxKeys=2).get("Contents", ())
             if any(entry.get("Key") != key + "/" for entry in below):
                 message = "On MinIO, a file of this name would hide the directory from listings"
                 raise OSError(errno.EISDIR, message, path)
+
+    def _is_trusted(self, above: str) -> bool:
+        return time.monotonic() < self._directories.get(above, -_TRUST_SECONDS) + _TRUST_SECONDS
+
+    def _is_file(self, ask: Callable[..., Any], above: str) -> bool:
+        """Threads that start on a directory together share one request."""
+        ours = Latch()
+        try:
+            if (first := self._asking.setdefault(above, ours)) is not ours:
+                first.wait(_WAIT_SECONDS)
+            if self._is_trusted(above):
+                return False
+            now = time.monotonic()
+            if ask("HeadObject", above):
+                return True
+            self._directories[above] = now
+            return False
+        finally:
+            self._asking.pop(above, None)
+            ours.set()
+
+    def _may_be_directory(self, ask: Callable[..., Any], bucket: str, key: str) -> bool:
+        """False if a recent listing of the parent, and this client's own writes, rule that out."""
+        prefix = key[: key.rfind("/") + 1]
+        name = f"{bucket}/{prefix}"
+        known = self._busy.get(name) or self._busy.setdefault(name, _Directory())
+        if known.listed.wait(_WAIT_SECONDS) and time.monotonic() >= known.trusted_until:
+            known.writes = writes = known.writes + 1
+            if writes >= _WRITES_TO_LIST and writes.bit_count() == 1:
+                known.list(partial(ask, "ListObjectsV2", bucket, Prefix=prefix, Delimiter="/"))
+        is_trusted = time.monotonic() < known.trusted_until
+        ours = f"{bucket}/{key}" in self._directories
+        return ours or not is_trusted or f"{key}/" in known.subdirectories

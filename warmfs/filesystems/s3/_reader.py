@@ -1,18 +1,10 @@
-"""GET and HEAD, with little CPU for each.
-
-botocore spends about a millisecond on a request. So it prepares one for each bucket, which settles
-the URL, the region and the constant headers, and the others are made from that pattern.
-"""
+"""GET and HEAD, with little CPU for each. See `_patterns.py`."""
 
 import errno
-import hashlib
-import hmac
-import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from warmfs.errors import TransientError, not_found
@@ -20,27 +12,13 @@ from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._errors import RefusalError
 from warmfs.filesystems.s3._objects import EMPTY, from_headers, split
+from warmfs.filesystems.s3._patterns import PROBE_KEY, Pattern, may_be_elsewhere, pattern_of
 from warmfs.filesystems.s3._replies import INFLATED, is_transcoded, size_of
 from warmfs.plugins import FileStat, ReadRequest, Sink
 
 R = TypeVar("R", Response, Response | None)
 
-_PROBE_KEY = "warmfs-probe"
-_SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*?/\d{8}/([^/]+)/([^/]+)/aws4_request")
-_NO_PAYLOAD = hashlib.sha256().hexdigest()
-_PER_REQUEST = ("authorization", "x-amz-date", "x-amz-security-token", "amz-sdk-", "user-agent")
-_WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
 _MAX_GZIP_PATHS = 10_000
-
-
-class _Pattern(NamedTuple):
-    origin: str
-    prefix: str
-    """The URL's path, up to the key."""
-    headers: Mapping[str, str]
-    region: str | None
-    """None for requests that are not signed."""
-    service: str
 
 
 class _UnsizedError(Exception):
@@ -54,7 +32,7 @@ class _TranscodedError(Exception):
 class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._patterns: dict[str, _Pattern | None] = {}
+        self._patterns: dict[str, Pattern | None] = {}
         self._located: set[str] = set()  # Buckets whose region botocore has had reason to learn.
         self._gzip_paths: set[str] = set()  # Objects that were last served only with gzip accepted.
 
@@ -178,7 +156,7 @@ class Reader:
         bucket = split(path)[0]
         used = self._pattern(bucket)
         reply = send()
-        if reply is None or not _may_be_elsewhere(reply):
+        if reply is None or not may_be_elsewhere(reply):
             return reply
         if self._pattern(bucket) == used:
             self._learn_region(path)
@@ -195,20 +173,11 @@ class Reader:
         self._patterns.pop(bucket, None)
         self._located.add(bucket)
 
-    def _pattern(self, bucket: str) -> _Pattern | None:
-        """None where only botocore can sign: directory buckets, multi-region access points."""
+    def _pattern(self, bucket: str) -> Pattern | None:
         with suppress(KeyError):
             return self._patterns[bucket]
-        url, headers = self._client.prepare("GetObject", f"{bucket}/{_PROBE_KEY}")
-        scope = _SCOPE.match(headers.get("authorization", ""))
-        parts = re.fullmatch(f"(.*?//[^/]*)([^?]*){_PROBE_KEY}", url)
-        pattern = None
-        ordinary = scope or "authorization" not in headers
-        if parts and ordinary and "x-amz-s3session-token" not in headers:
-            constant = {n: v for n, v in headers.items() if not n.startswith(_PER_REQUEST)}
-            region, service = scope.groups() if scope else (None, "")
-            pattern = _Pattern(parts[1], parts[2], constant, region, service)
-        self._patterns[bucket] = pattern
+        prepared = self._client.prepare("GetObject", f"{bucket}/{PROBE_KEY}")
+        pattern = self._patterns[bucket] = pattern_of(*prepared)
         return pattern
 
     def _request(
@@ -219,51 +188,9 @@ class Reader:
         if pattern is None:
             operation = f"{method.title()}Object"
             return self._client.prepare(operation, path, **_params(revision, checksum))
-        target = pattern.prefix + quote(key, safe="/~")
         query = f"versionId={quote(revision, safe='~')}" if revision else ""
-        headers = dict(pattern.headers)
-        if checksum:
-            headers["x-amz-checksum-mode"] = "ENABLED"
-        if pattern.region is not None:
-            self._sign(pattern, method, target, query, headers)
-        return pattern.origin + target + ("?" if query else "") + query, headers
-
-    def _sign(
-        self, pattern: _Pattern, method: str, target: str, query: str, headers: dict[str, str]
-    ) -> None:
-        """botocore's `add_auth`, less its costly parsing of what is already canonical here."""
-        credentials: Any = self._client.credentials()
-        now = headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        headers["x-amz-content-sha256"] = _NO_PAYLOAD
-        if credentials.token:
-            headers["x-amz-security-token"] = credentials.token
-        names = sorted(name for name in headers if name == "host" or name.startswith("x-amz-"))
-        lines = "".join([f"{name}:{' '.join(headers[name].split())}\n" for name in names])
-        signed = ";".join(names)
-        canonical = "\n".join((method, target, query, lines, signed, _NO_PAYLOAD))
-        scope = f"{now[:8]}/{pattern.region}/{pattern.service}/aws4_request"
-        text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
-        signer = _signer(credentials.secret_key, scope).copy()
-        signer.update(text.encode())
-        headers["authorization"] = (
-            f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
-            f"SignedHeaders={signed}, Signature={signer.hexdigest()}"
-        )
-
-
-@lru_cache(maxsize=32)
-def _signer(secret: str, scope: str) -> hmac.HMAC:
-    """A key lasts all day, and botocore would derive it again for each request."""
-    key = f"AWS4{secret}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return hmac.new(key, digestmod="sha256")
-
-
-def _may_be_elsewhere(reply: Response) -> bool:
-    if reply.status == 400:  # A HEAD has no body to say why.
-        return not reply.body or RefusalError.of_reply(reply).code in _WRONG_REGION
-    return reply.status in (301, 302, 307)
+        extra = {"x-amz-checksum-mode": "ENABLED"} if checksum else {}
+        return pattern.request(self._client.credentials(), method, key, query, extra)
 
 
 def _params(revision: str | None, checksum: bool) -> dict[str, Any]:
