@@ -65,14 +65,6 @@ def test_map_is_ordered_lazy_and_nestable():
     assert next(taken) == 6
 
 
-def test_map_all_keeps_the_order_and_raises_the_first_error():
-    pool, calls = Pool("test", 4), []
-    assert pool.map_all(abs, range(0, -100, -1), 4) == list(range(100))
-    with pytest.raises(ZeroDivisionError):
-        pool.map_all(lambda n: calls.append(n) or 1 / (n - 3), range(100), 1)
-    assert calls == [0, 1, 2, 3]
-
-
 def test_a_task_is_cancelled_only_before_it_starts():
     pool, gate = Pool("test", 1), threading.Event()
     running = pool.submit(lambda: gate.wait() and "done")

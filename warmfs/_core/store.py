@@ -172,6 +172,22 @@ class Store:
         )  # fmt: skip
         return loaded.stat
 
+    def begin_opening(self, path: str) -> Entry[StatEntry] | None:
+        """Make others wait for a request that opens `path`. None if one is under way already.
+
+        `end_opening` must follow. Neither tells the shared tier.
+        """
+        key = (self._scope, path, "")
+        return runtime.caches.stats.begin_flight(key, self._or_default(self.max_age))
+
+    def end_opening(self, flight: Entry[StatEntry], stat: FileStat | None, asked: float) -> None:
+        """`asked` is the wall clock's time from before the request."""
+        stats = runtime.caches.stats
+        if stat is not None:
+            self.counters.stat_misses += 1
+            stats.put(flight, StatEntry(stat, asked, True))
+        stats.land(flight)
+
     def recall(self, path: str, revision: str | None) -> StatEntry | None:
         """What this process knows of a path and may still believe. It never waits for I/O."""
         return self._recall(path, revision, self._or_default(self.max_age), self._watches_siblings)

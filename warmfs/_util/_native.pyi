@@ -16,6 +16,12 @@ def load_libcurl(library: bytes, uses_openssl: bool, /) -> None:
 def load_authorities(bundle: bytes, /) -> object | None:
     """Parse a CA bundle, for many connections to share. None if that is not possible."""
 
+def advance_any(connections: tuple[object, ...], enough: int, seconds: float, /) -> None:
+    """`Connection.advance` for up to 256 GETs at once, until any of them is done.
+
+    One whose body is longer than `enough` fails. `wake` on the first of them ends the step.
+    """
+
 def stop_other_threads() -> None:
     """Wait up to 1 s for other threads to leave libcurl, and block them if they come back."""
 

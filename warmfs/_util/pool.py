@@ -13,7 +13,7 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -51,6 +51,15 @@ class Task(Generic[R]):
             self._result = job()
         except BaseException as error:
             self._error = error
+        self._ended.set()
+
+    def finish(self, result: R) -> None:
+        """Give it a result that was found in another way, unless it has started or is cancelled."""
+        try:
+            self._job.pop()
+        except IndexError:
+            return
+        self._result = result
         self._ended.set()
 
     def cancel(self) -> bool:
@@ -95,7 +104,7 @@ class Pool:
     one. Other pools' jobs call entry points themselves. A job that comes from a re-entered call
     gets a thread of its own, since the workers may all be waiting for the interrupted call.
 
-    A job must not wait for another job of its own pool, except through `map` and `map_all`. A
+    A job must not wait for another job of its own pool, except through `map`. A
     forked child starts with no threads and no jobs.
     """
 
@@ -144,13 +153,19 @@ class Pool:
         return task
 
     def map(
-        self, function: Callable[[T], R], items: Iterable[T], ahead: int
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        ahead: int,
+        offer: Callable[[T, Task[R]], bool] | None = None,
     ) -> Generator[R, None, None]:
         """Yield `function(item)` in order, with at most `ahead` results running or unclaimed.
 
         After an error or an interrupt, or when closed, calls that have not started never do. An
         error is raised once the others have ended. On one of the pool's own threads the calls
         run inline, so that nested maps cannot deadlock.
+
+        `offer` may take an item's task over, by returning True. It must then finish or start it.
         """
         role = self._role
         if role.is_worker:
@@ -167,9 +182,9 @@ class Pool:
 
         try:
             for item in items:
-                pending.append((item, Task(partial(function, item))))
-                if self._role is role:
-                    self.start(pending[-1][1].run)
+                pending.append((item, task := Task(partial(function, item))))
+                if self._role is role and not (offer and offer(item, task)):
+                    self.start(task.run)
                 if len(pending) >= ahead:
                     yield take()
             while pending:
@@ -182,39 +197,6 @@ class Pool:
         finally:
             for _, task in pending:
                 task.cancel()
-
-    def map_all(self, function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-        """As `list(map(...))` with `threads` calls at once, but the caller is woken only once.
-
-        For many short calls that saves a third of the CPU, which goes to switching threads.
-        """
-        results: dict[int, R] = {}
-        errors: dict[int, Exception] = {}
-        indexes = deque(range(len(items)))
-
-        def work(_: int) -> None:
-            while True:
-                try:
-                    index = indexes.popleft()
-                except IndexError:
-                    return
-                try:
-                    results[index] = function(items[index])
-                except Exception as error:
-                    indexes.clear()
-                    errors[index] = error
-
-        try:
-            for _ in self.map(work, range(min(threads, len(items))), threads):
-                pass
-        finally:
-            indexes.clear()
-        if errors:
-            try:
-                raise errors[min(errors)]
-            finally:
-                errors.clear()  # The traceback holds this frame.
-        return [results[index] for index in range(len(items))]
 
     def _wake(self) -> None:
         """Bring in one more worker, if a job needs one and the size allows it."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from warmfs._util.checksums import Bytes
 from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._cached_read import CachedRead
 from warmfs.cache._direct_read import CachedReader, read_directly
@@ -129,8 +130,8 @@ class BlockCache:
         loader = self.loader
         return loader.guard.run(loader.adopt, source, self.block_size, start, stop, stream)
 
-    def insert(self, source: Source, data: bytearray, stream: Stream | None) -> None:
-        """Store a file of one block, which `stream` is going to read, or which has been read."""
+    def insert(self, source: Source, data: Bytes, stream: Stream | None) -> None:
+        """Store a file's first block, which `stream` is going to read, or which has been read."""
         if self.shared:
             self.shared.publish(source, 0, memoryview(data))
         self.loader.guard.run(self.loader.insert, source, data, stream)

@@ -181,10 +181,18 @@ class ExpiringCache(Generic[V]):
                     mine.error = error
                 raise
             finally:
-                self._land(mine)
+                self.land(mine)
         except BaseException:
-            self._land(mine)  # The exception may be an interrupt that cut the first call short.
+            self.land(mine)  # The exception may be an interrupt that cut the first call short.
             raise
+
+    def begin_flight(self, key: Hashable, lifetime: float) -> Entry[V] | None:
+        """As `fetch`, for a caller that loads the value later, and never waits for another.
+
+        Returns None if there is a flight already. Otherwise `put` any answer, and then `land`.
+        """
+        mine: Entry[V] = Entry(key, lifetime, self._clock(), self._epoch)
+        return mine if self._flights.setdefault(key, mine) is mine else None
 
     def delete(self, key: Hashable) -> bool:
         """Forget a key, and any answer for it that is on its way. Returns whether it was there."""
@@ -253,7 +261,7 @@ class ExpiringCache(Generic[V]):
             elif error is not None and (timeout is None or _is_answer(error)):
                 raise own_copy(error)
 
-    def _land(self, flight: Entry[V]) -> None:
+    def land(self, flight: Entry[V]) -> None:
         """End a flight and wake its waiters. It is safe to repeat."""
         flight.landed = True
         for waiter in list(flight.waiters):

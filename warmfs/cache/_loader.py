@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
+from warmfs._util.checksums import Bytes
 from warmfs.cache import _arena
 from warmfs.cache._guard import Guard
 from warmfs.cache._policies import readahead
@@ -146,8 +147,8 @@ class Loader:
         blocks = self._claim_blocks(source, block_size, start, stop, stream, Priority.WAITING)
         return self._request(source, block_size, blocks, Priority.WAITING, None) if blocks else None
 
-    def insert(self, source: Source, data: bytearray, stream: Stream | None) -> None:
-        """Store a file of one block: for `stream` to read, or with None, as read already."""
+    def insert(self, source: Source, data: Bytes, stream: Stream | None) -> None:
+        """Store a file's first block: for `stream` to read, or with None, as read already."""
         self._abandon_unread()
         for block in self._claim_blocks(source, len(data), 0, len(data), stream, Priority.WAITING):
             block.slab[block.offset : block.offset + block.size] = data

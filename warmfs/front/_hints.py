@@ -1,17 +1,20 @@
 """Telling warmfs what will be read: `prefetch`, and an iterator over many files."""
 
 import os
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
+from warmfs._core.read.batch import Batcher
 from warmfs._core.read.opening import Opening
 from warmfs._core.read.slices import first_read, read_slice, resolve, restarting, try_slice
 from warmfs._core.read.version import Version
 from warmfs._core.runtime import runtime
+from warmfs._core.store import Store
 from warmfs._settings import MIB
-from warmfs._util.pool import Pool
+from warmfs._util.pool import Pool, Task
 from warmfs.cache._arena import weight
 from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._shared import PREFETCH_SHARE, footprint, most_within
@@ -22,6 +25,8 @@ from warmfs.front import _schemes
 Url = str | os.PathLike[str]
 U = TypeVar("U", bound=Url)
 Target = Url | tuple[Url, int | None, int | None]
+_File = tuple[Store, str, str | None]
+"""A path and a revision in a store."""
 
 _FILES_IN_FLIGHT = 32
 # The iterator holds finished files outside the cache, so only small ones are read ahead whole.
@@ -42,13 +47,13 @@ class _Resolver:
         self._options = options
         self._known: dict[str, _schemes.WarmFileSystem] = {}
 
-    def __call__(self, url: Url) -> tuple[_schemes.WarmFileSystem, str]:
+    def __call__(self, url: Url) -> _File:
         text = os.fspath(url)
         scheme, separator, _ = text.partition("://")
         key = scheme if separator else ""
-        if key not in self._known:
-            self._known.setdefault(key, _schemes.resolve(text, self._options)[0])
-        return self._known[key], self._known[key]._strip_protocol(text)
+        if (fs := self._known.get(key)) is None:
+            fs = self._known.setdefault(key, _schemes.resolve(text, self._options)[0])
+        return fs._store, *fs._locate(text)
 
 
 class Prefetch:
@@ -124,12 +129,12 @@ class Prefetch:
     def _open(self, target: Target) -> Range | None:
         url, start, end = target if isinstance(target, tuple) else (target, None, None)
         try:
-            fs, path = self._resolve(url)
-            if self._future.done() or not fs._store.blocks.enabled:
+            store, path, revision = self._resolve(url)
+            if self._future.done() or not store.blocks.enabled:
                 return None
             first = None if (start or 0) < 0 else (start or 0) + 1
             bounds = first_read((start, first))
-            version = Opening(fs._store, *fs._locate(path), Stream(), *bounds, Retention.KEEP).run()
+            version = Opening(store, path, revision, Stream(), *bounds, Retention.KEEP).run()
         except Exception as error:  # One bad name must not keep the others cold.
             self._errors.append(error)
             return None
@@ -188,16 +193,32 @@ def iter_files(
 
     resolve_url = _Resolver(storage_options)
 
-    def read_if_small(url: U) -> tuple[U, bytes | None]:
-        fs, path = resolve_url(url)
-        return url, restarting(try_slice, fs._store, *fs._locate(path), _WHOLE, _MAX_HELD)
+    batcher: Batcher[bytes | None] = Batcher(_readers, in_flight)
+    # The files that are being read, for the results of `map` to be paired with.
+    taken: deque[U] = deque()
+
+    def locate(url: U) -> _File | Exception:
+        taken.append(url)
+        try:
+            return resolve_url(url)
+        except Exception as error:
+            return error
+
+    def offer(file: _File | Exception, task: Task[bytes | None]) -> bool:
+        if isinstance(file, Exception):
+            return False
+        store, path, revision = file
+        return revision is None and batcher.offer(store, path, task)
+
+    def read_if_small(file: _File | Exception) -> bytes | None:
+        if isinstance(file, Exception):
+            raise file
+        return batcher.note(restarting(try_slice, *file, _WHOLE, _MAX_HELD))
 
     def iterate() -> Generator[tuple[U, bytes], None, None]:
-        with closing(_readers.map(read_if_small, urls, in_flight)) as files:
-            for url, content in files:
-                if content is None:
-                    fs, path = resolve_url(url)
-                    content = read_slice(fs._store, *fs._locate(path), _WHOLE)
-                yield url, content
+        with closing(_readers.map(read_if_small, map(locate, urls), in_flight, offer)) as files:
+            for content in files:
+                url = taken.popleft()
+                yield url, read_slice(*resolve_url(url), _WHOLE) if content is None else content
 
     return iterate()

@@ -1,8 +1,10 @@
 """fsspec's ways to read without a handle."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from warmfs._core.read.batch import Batcher
 from warmfs._core.read.slices import Bounds, read_slice, read_slices
 from warmfs._core.tree.namespace import bulk
 from warmfs.front._fsspec.base import BaseFileSystem
@@ -30,12 +32,12 @@ class Reading(BaseFileSystem):
         many = isinstance(path, list | tuple | set)
         paths: list[str] = []
         for given in path if many else [path]:
-            name, revision = self._locate(given)
+            location = self._location(given)
+            name, revision = location.path, location.revision
             if revision or not (recursive or self._names.is_pattern(name)):
-                paths.append(self._strip_protocol(given))
+                paths.append(location.literal)
                 continue
             try:
-                location = self._location(given)
                 entries = self._names.expand(location, recursive, kwargs.get("maxdepth")).entries
             except FileNotFoundError:
                 paths.append(name)  # Reading it reports the absence, as `on_error` wants it.
@@ -44,16 +46,21 @@ class Reading(BaseFileSystem):
         if not many and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], **kwargs)
 
+        batcher: Batcher[bytes | Exception] = Batcher(bulk, _IN_FLIGHT)
+
         def read(name: str) -> bytes | Exception:
             try:
-                return self.cat_file(name, **kwargs)
+                return batcher.note(self.cat_file(name, **kwargs))
             except Exception as error:
                 if on_error == "raise":
                     raise
                 return error
 
         paths = list(dict.fromkeys(paths))
-        results = zip(paths, bulk.map_all(read, paths, _IN_FLIGHT), strict=True)
+        # A name might hold a revision, and a subclass might read in a way of its own.
+        plain = not (kwargs or self.version_aware) and type(self).cat_file is Reading.cat_file
+        offer = partial(batcher.offer, self._store) if plain else None
+        results = zip(paths, bulk.map(read, paths, 2 * _IN_FLIGHT, offer), strict=True)
         return {name: data for name, data in results if on_error != "omit" or type(data) is bytes}
 
     def cat_ranges(
@@ -94,10 +101,8 @@ class Reading(BaseFileSystem):
             for index, data in zip(by_file[file], found, strict=True):
                 results[index] = data
 
-        if len(by_file) == 1:
-            read(*by_file)
-        else:
-            bulk.map_all(read, list(by_file), _IN_FLIGHT)
+        for _ in map(read, by_file) if len(by_file) == 1 else bulk.map(read, by_file, _IN_FLIGHT):
+            pass
         return results
 
     def map_region(self, path: Any) -> memoryview:

@@ -167,6 +167,22 @@ class Writer:
         raise NotImplementedError
 
 
+class _ReadBatch(Protocol):
+    """Many reads of first bytes, run together on one thread. Each is tried once, and plainly."""
+
+    def add(self, request: ReadRequest) -> bool:
+        """Start one, from offset 0 and of any version. False if that cannot be done at once."""
+
+    def collect(self) -> list[tuple[ReadRequest, FileStat | None, bytes]]:
+        """Wait up to 0.1 s, and return those that have ended. At any trouble the stat is None."""
+
+    def wake(self) -> None:
+        """Make `collect` return soon. Any thread may call this."""
+
+    def close(self) -> None:
+        """Give up the reads that have not ended."""
+
+
 class Backend:
     """One store, seen with one set of credentials.
 
@@ -203,6 +219,10 @@ class Backend:
     warmfs itself repeats every operation that raises `TransientError`, except those of a
     `Writer`.
     """
+
+    def _open_batch(self) -> _ReadBatch | None:
+        """None if the backend has no cheaper way to read many small files than `read`."""
+        return None
 
     def _probable_md5(self, stat: FileStat) -> str | None:
         """The file's MD5 in hex, if its version is usually that. A mismatch proves nothing."""

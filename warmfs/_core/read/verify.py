@@ -91,14 +91,33 @@ class Verifier:
         self._head = None
 
 
-class SmallFile:
-    """The receiver of a whole small file. It calls `deliver` with the bytes once they are verified.
+def is_intact(store: Store, stat: FileStat, checksum: Checksum | None, data: Bytes) -> bool:
+    """Whether a whole small file is as good as verified. False also if only a request can tell.
 
     A listing has no checksums, and many stores leave them out of a reply to a range. A request for
     each would double the cost of small files. So the version is tried as an MD5 first, where the
     backend says that it may be one, and a bucket that turns out to have no checksums is not asked
     again.
     """
+    if checksum:
+        return CRCS[checksum.algorithm].extend(data, 0) == checksum.value
+    if md5 := _md5(store, stat):
+        return hashlib.md5(data, usedforsecurity=False).hexdigest() == md5
+    may_ask = stat.partial and store.backend._stat_may_add_checksum
+    return not may_ask or _bucket(store, stat.path) in store.buckets_without_checksums
+
+
+def _md5(store: Store, stat: FileStat) -> str | None:
+    md5 = store.backend._probable_md5(stat)
+    return md5 if md5 and _bucket(store, stat.path) not in store.buckets_without_md5 else None
+
+
+def _bucket(store: Store, path: str) -> str:
+    return path.partition("/")[0] if store.backend._has_buckets else ""
+
+
+class SmallFile:
+    """The receiver of a whole small file. It calls `deliver` once the bytes are verified."""
 
     __slots__ = (
         "_data", "_deliver", "_parent", "_revision", "_stat", "_store", "delivered", "download",
@@ -156,16 +175,11 @@ class SmallFile:
         self.download.run()
 
     def _is_intact(self) -> bool:
-        """False also if only a request can tell."""
-        if checksum := self._checksum():
-            return CRCS[checksum.algorithm].extend(self._data, 0) == checksum.value
-        if md5 := self._md5():
-            return hashlib.md5(self._data, usedforsecurity=False).hexdigest() == md5
-        return not self._may_ask()
+        return is_intact(self._store, self._stat, self._checksum(), self._data)
 
     def _resolve(self) -> None:
         store, path, first = self._store, self._stat.path, self._data
-        if not (self._checksum() or self._md5()):
+        if not (self._checksum() or _md5(store, self._stat)):
             self._ask()
             if self._is_intact():
                 return self.progressed()
@@ -179,7 +193,7 @@ class SmallFile:
             # MD5, as with some kinds of encryption.
             self._ask()
             if not self._checksum() or self._is_intact():
-                store.buckets_without_md5.add(self._bucket())
+                store.buckets_without_md5.add(_bucket(store, path))
                 return self.progressed()
         store.counters.checksum_failures += 1
         store.counters.retries += 1
@@ -201,23 +215,8 @@ class SmallFile:
             raise changed(path)
         self._stat = replace(stat, partial=False)
         if not stat.checksum:
-            store.buckets_without_checksums.add(self._bucket())
+            store.buckets_without_checksums.add(_bucket(store, path))
 
     def _checksum(self) -> Checksum | None:
         reply = self.download.stat
         return self._stat.checksum or (reply.checksum if reply else None)
-
-    def _md5(self) -> str | None:
-        md5 = self._store.backend._probable_md5(self._stat)
-        return md5 if md5 and self._bucket() not in self._store.buckets_without_md5 else None
-
-    def _may_ask(self) -> bool:
-        store = self._store
-        return (
-            self._stat.partial
-            and store.backend._stat_may_add_checksum
-            and self._bucket() not in store.buckets_without_checksums
-        )
-
-    def _bucket(self) -> str:
-        return self._stat.path.partition("/")[0] if self._store.backend._has_buckets else ""

@@ -20,6 +20,10 @@
 #define LARGE_SEND_BUFFER (128 * 1024L)
 /* libcurl may try several addresses at once. */
 #define MAX_SOCKETS 16
+/* For `advance_any`. It cannot tell what a connection that is being set up waits for, so it looks
+ * at such a one every millisecond. */
+#define MAX_TOGETHER 256
+#define SETUP_POLL_MILLISECONDS 1
 
 typedef struct {
     char *data;
@@ -256,6 +260,45 @@ static void run(Connection *self, double seconds)
     }
 }
 
+/* How long a connection can wait for its socket to become readable, up to `longest`. */
+static int milliseconds_to_wait(Connection *self, int longest)
+{
+    long timeout = -1;
+    if (!self->sent || self->socket_count != 1)
+        return SETUP_POLL_MILLISECONDS;
+    curl.multi_timeout(self->multi, &timeout);
+    return 0 <= timeout && timeout < longest ? (int)timeout : longest;
+}
+
+static void run_together(Connection **all, Py_ssize_t count, double seconds)
+{
+    struct curl_waitfd sockets[MAX_TOGETHER] = {0};
+    double deadline = monotonic_seconds() + seconds;
+    for (bool news = false, first = true; !news; first = false) {
+        int longest = (int)(Py_MIN(Py_MAX(deadline - monotonic_seconds(), 0), 60) * 1000);
+        int wait = longest;
+        for (Py_ssize_t index = 0; index < count; index++) {
+            Connection *self = all[index];
+            bool due = sockets[index].revents || milliseconds_to_wait(self, 2) < 2;
+            if (!self->done && due) {
+                gate_enter();
+                perform(self);
+                if (!self->done && has_news(self))
+                    end_transfer(self, CURLE_FILESIZE_EXCEEDED);
+                gate_leave();
+            }
+            news |= self->done;
+            wait = milliseconds_to_wait(self, wait);
+            sockets[index] = (struct curl_waitfd){self->sent ? self->sockets[0] : -1,
+                                                  CURL_WAIT_POLLIN, 0};
+        }
+        if (!first && (!longest || atomic_exchange(&all[0]->woken, false)))
+            return;
+        if (!news)
+            curl.multi_poll(all[0]->multi, sockets, (unsigned)count, wait, NULL);
+    }
+}
+
 /* Python's side. */
 
 static void release_request(Connection *self)
@@ -405,6 +448,37 @@ static PyObject *connection_advance(PyObject *object, PyObject *args)
     Py_RETURN_NONE;
 }
 
+PyObject *advance_any(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Connection *all[MAX_TOGETHER];
+    PyObject *tuple;
+    Py_ssize_t enough;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "O!nd:advance_any", &PyTuple_Type, &tuple, &enough, &seconds))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(tuple);
+    if (count < 1 || count > MAX_TOGETHER)
+        return PyErr_Format(PyExc_ValueError, "expected 1 to %d connections", MAX_TOGETHER);
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *item = PyTuple_GetItem(tuple, index);
+        if ((PyObject *)Py_TYPE(item) != connection_type)
+            return PyErr_Format(PyExc_TypeError, "expected connections");
+        if (check_free(all[index] = (Connection *)item) < 0)
+            return NULL;
+        if (all[index]->done)
+            Py_RETURN_NONE;
+        all[index]->enough = enough;
+    }
+    for (Py_ssize_t index = 0; index < count; index++)
+        all[index]->busy = true;
+    Py_BEGIN_ALLOW_THREADS
+    run_together(all, count, seconds);
+    Py_END_ALLOW_THREADS
+    for (Py_ssize_t index = 0; index < count; index++)
+        all[index]->busy = false;
+    Py_RETURN_NONE;
+}
+
 static PyObject *connection_take(PyObject *object, PyObject *Py_UNUSED(unused))
 {
     Connection *self = (Connection *)object;
@@ -551,8 +625,11 @@ static int configure(Connection *self, PyObject *options, PyObject *authorities)
             return -1;
         self->authorities = Py_NewRef(authorities);
         if (!curl.easy_setopt(easy, CURLOPT_SSL_CTX_DATA, store) &&
-            !curl.easy_setopt(easy, CURLOPT_SSL_CTX_FUNCTION, use_authorities))
+            !curl.easy_setopt(easy, CURLOPT_SSL_CTX_FUNCTION, use_authorities)) {
+            /* With neither of these, libcurl would parse OpenSSL's default bundle, in vain. */
             curl.easy_setopt(easy, CURLOPT_CAINFO, (char *)NULL);
+            curl.easy_setopt(easy, CURLOPT_CAPATH, "/dev/null");
+        }
     }
     return 0;
 }

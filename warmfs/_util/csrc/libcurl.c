@@ -42,7 +42,7 @@ PyObject *load_libcurl(PyObject *Py_UNUSED(module), PyObject *args)
           CURL(easy_pause) && CURL(easy_strerror) && CURL(easy_cleanup) && CURL(multi_init) &&
           CURL(multi_add_handle) && CURL(multi_remove_handle) && CURL(multi_perform) &&
           CURL(multi_poll) && CURL(multi_wakeup) && CURL(multi_info_read) && CURL(multi_cleanup) &&
-          CURL(slist_append) && CURL(slist_free_all))) {
+          CURL(multi_timeout) && CURL(slist_append) && CURL(slist_free_all))) {
         const char *reason = dlerror();
         return PyErr_Format(PyExc_OSError, "%s", reason ? reason : "pycurl is not loaded");
     }

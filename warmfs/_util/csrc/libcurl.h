@@ -29,6 +29,7 @@ enum {
     CURLOPT_HEADERDATA = 10029,
     CURLOPT_CUSTOMREQUEST = 10036,
     CURLOPT_CAINFO = 10065,
+    CURLOPT_CAPATH = 10097,
     CURLOPT_SSL_CTX_DATA = 10109,
     CURLOPT_OPENSOCKETDATA = 10164,
     CURLOPT_CLOSESOCKETDATA = 10209,
@@ -50,16 +51,23 @@ enum {
     CURLE_OUT_OF_MEMORY = 27,
     CURLE_ABORTED_BY_CALLBACK = 42,
     CURLE_RECV_ERROR = 56,
+    CURLE_FILESIZE_EXCEEDED = 63,
 
     CURL_ERROR_SIZE = 256,
     CURL_WRITEFUNC_PAUSE = 0x10000001,
     CURLPAUSE_CONT = 0,
+    CURL_WAIT_POLLIN = 1,
 };
 
 struct curl_slist;
 
 struct curl_sockaddr {
     int family, socktype, protocol; /* The address follows. */
+};
+
+struct curl_waitfd {
+    int fd;
+    short events, revents;
 };
 
 typedef struct {
@@ -84,6 +92,7 @@ extern struct Libcurl {
     int (*multi_remove_handle)(void *multi, void *easy);
     int (*multi_perform)(void *multi, int *running);
     int (*multi_poll)(void *multi, void *extra, unsigned count, int milliseconds, int *ready);
+    int (*multi_timeout)(void *multi, long *milliseconds);
     int (*multi_wakeup)(void *multi);
     CURLMsg *(*multi_info_read)(void *multi, int *left);
     int (*multi_cleanup)(void *multi);

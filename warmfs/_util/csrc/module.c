@@ -2,7 +2,7 @@
 
 #include "native.h"
 
-PyObject *target_type, *draft_type;
+PyObject *target_type, *draft_type, *connection_type;
 
 void free_instance(void *self)
 {
@@ -12,6 +12,7 @@ void free_instance(void *self)
 }
 
 static PyMethodDef functions[] = {
+    {"advance_any", advance_any, METH_VARARGS, NULL},
     {"copy_into", copy_into, METH_VARARGS, NULL},
     {"new_bytes", new_bytes, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_O, NULL},
@@ -30,13 +31,12 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    PyObject *module = PyModule_Create(&definition), *connection_type = NULL;
+    PyObject *module = PyModule_Create(&definition);
     if (!module || gate_init() < 0 || !(draft_type = PyType_FromSpec(&draft_spec)) ||
         !(target_type = PyType_FromSpec(&target_spec)) ||
         !(connection_type = PyType_FromSpec(&connection_spec)) ||
         PyModule_AddObjectRef(module, "Target", target_type) < 0 ||
         PyModule_AddObjectRef(module, "Connection", connection_type) < 0)
         Py_CLEAR(module);
-    Py_XDECREF(connection_type);
     return module;
 }

@@ -55,6 +55,8 @@ PyObject *prefer_huge_pages(PyObject *module, PyObject *buffer);
 PyObject *load_libcurl(PyObject *module, PyObject *args);
 PyObject *load_authorities(PyObject *module, PyObject *args);
 extern PyType_Spec connection_spec;
+extern PyObject *connection_type;
+PyObject *advance_any(PyObject *module, PyObject *args);
 
 /* module.c */
 

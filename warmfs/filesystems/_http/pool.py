@@ -92,9 +92,15 @@ class ConnectionPool:
 
     def try_acquire(self, route: Route) -> Slot | None:
         """A slot for the calling thread, or None if it has to `wait`."""
-        slot = self._pop_idle(route) or (None if self._waiters else self._make_room())
+        slot = self.try_acquire_spare(route)
         if slot is None and self._must_not_wait():
             slot = self._add_slot()
+            slot.user = get_ident()
+        return slot
+
+    def try_acquire_spare(self, route: Route) -> Slot | None:
+        """As `try_acquire`, for a caller that can do without: it never goes over the bound."""
+        slot = self._pop_idle(route) or (None if self._waiters else self._make_room())
         if slot is not None:
             slot.user = get_ident()
         return slot

@@ -153,7 +153,7 @@ class Transport:
             raise OSError(errno.ECANCELED, "the interpreter is shutting down; use atexit instead")
         on_cancel = getattr(request.sink, "on_cancel", None)
         while True:
-            route, slot = self._route(request.url), None
+            route, slot = self.route(request.url), None
             try:
                 slot = connections.try_acquire(route) or _wait_for_slot(route, request.sink)
                 try:
@@ -192,7 +192,7 @@ class Transport:
         assert slot.connection is not None
         exchange, started = Exchange(slot.connection, idle_timeout, sink, probe), time.monotonic()
         try:
-            head = exchange.begin(method, url.encode("ascii"), _header_lines(headers), body)
+            head = exchange.begin(method, url.encode("ascii"), header_lines(headers), body)
             if head.status == 407:
                 raise _refused_by_proxy(407, request)
             return consume(exchange, head)
@@ -203,7 +203,7 @@ class Transport:
                 _log.debug(
                     "%s %s %s: %s in %.1f ms",
                     method,
-                    _public(url),
+                    public_url(url),
                     headers.get("Range") or headers.get("Content-Range") or "-",
                     exchange.status or "no reply",
                     (time.monotonic() - started) * 1000,
@@ -219,10 +219,10 @@ class Transport:
             return False
         return True
 
-    def _route(self, url: str) -> Route:
+    def route(self, url: str) -> Route:
         match = _ORIGIN.match(url)
         if match is None:
-            raise ValueError(f"not an http or https URL: {_public(url)!r}")
+            raise ValueError(f"not an http or https URL: {public_url(url)!r}")
         origin = match[0]
         if (route := self._routes.get(origin)) is None:
             proxy = find_proxy(origin, self._proxies, self._all_proxy)
@@ -305,13 +305,15 @@ def _read_reply(url: str, exchange: Exchange, head: Response) -> Response:
             raise
     if head.transient:
         # Not the body: servers quote the request in it, upload ids included.
-        raise head.error(_public(url))
+        raise head.error(public_url(url))
     if size > limit and not is_error:
-        raise OSError(errno.EMSGSIZE, f"the reply is longer than {limit >> 20} MiB", _public(url))
+        raise OSError(
+            errno.EMSGSIZE, f"the reply is longer than {limit >> 20} MiB", public_url(url)
+        )
     return Response(head.status, head.headers, b"".join(chunks)[:limit])
 
 
-def _header_lines(headers: Mapping[str, str]) -> bytes:
+def header_lines(headers: Mapping[str, str]) -> bytes:
     lines = ["Expect:\0"]  # A name without a value removes a header that libcurl would add.
     for name, value in headers.items():
         if "\n" in value or "\r" in value or "\0" in value:
@@ -357,7 +359,7 @@ def _failure(error: TransferError, request: _Request) -> OSError:
         return _refused_by_proxy(error.proxy_status, request)
     if str(error).startswith("Unsupported proxy"):  # It goes on to quote the password.
         return OSError(errno.EINVAL, "the proxy's URL is malformed, or of an unknown kind")
-    message = f"{request.method} {_public(request.url)}: {error}"
+    message = f"{request.method} {public_url(request.url)}: {error}"
     if error.code == _CURL_UNTRUSTED:
         message += "; to trust a private authority, set REQUESTS_CA_BUNDLE to its certificate"
     if error.code in _CURL_PERMANENT:
@@ -370,11 +372,11 @@ def _failure(error: TransferError, request: _Request) -> OSError:
 def _refused_by_proxy(status: int, request: _Request) -> OSError:
     """Not a `PermissionError`, which would mean that the store has refused."""
     advice = "; put a user name and password in its URL" if status == 407 else ""
-    message = f"{request.method} {_public(request.url)}: the proxy refused with HTTP {status}"
+    message = f"{request.method} {public_url(request.url)}: the proxy refused with HTTP {status}"
     return OSError(errno.EIO, f"{message}{advice}, or name the host in NO_PROXY")
 
 
-def _public(url: str) -> str:
+def public_url(url: str) -> str:
     """The URL without a password or the values in its query, which may grant access."""
     address, mark, query = url.partition("?")
     address = re.sub(r"(?<=://)[^/]*@", "", address)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from warmfs.errors import os_error
+from warmfs.filesystems._http import open_batch
 from warmfs.filesystems._parts import EMPTY_PART
 from warmfs.filesystems.gcs import _changes, _listing
 from warmfs.filesystems.gcs._append import AppendUpload
@@ -39,6 +40,7 @@ from warmfs.plugins import (
     Sink,
     WriteRequest,
 )
+from warmfs.plugins._backend import _ReadBatch
 
 _REVISION = re.compile(r"([^/]+/.+)(?:#|\?generation=)([0-9]+)", re.DOTALL)
 
@@ -164,6 +166,9 @@ class GCSBackend(Backend):
             self.stat(request.path)
             raise os_error(errno.EISDIR, request.path)
         self._downloader.read(request, sink)
+
+    def _open_batch(self) -> _ReadBatch | None:
+        return open_batch(self._client.transport, self._downloader.plain_get)
 
     def open_writer(self, request: WriteRequest) -> ObjectWriter:
         attributes, generation = self._terms(request)

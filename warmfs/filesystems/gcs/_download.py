@@ -3,10 +3,11 @@
 import errno
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from urllib.parse import quote
 
 from warmfs.errors import FileChangedError, TransientError, changed
-from warmfs.filesystems._http import Response
+from warmfs.filesystems._http import PlainGet, Response
 from warmfs.filesystems.gcs._client import Client, Query, uncached
 from warmfs.filesystems.gcs._resources import (
     EMPTY,
@@ -68,18 +69,23 @@ class Downloader:
                 self._names_generations = False
         self._read_between_stats(request, sink)
 
+    def plain_get(self, request: ReadRequest) -> PlainGet | None:
+        """The request for an object's first bytes, for a batch. Only the XML API serves for it."""
+        client, route = self._client, _xml_route(request.path)
+        if not (route and self._has_xml):
+            return None
+        headers = {**client.authorizer.headers(client.patience), "Accept-Encoding": "gzip"}
+        url = client.options.endpoint + client.target(route, uncached())
+        return url, headers, partial(_describe_xml, request.path)
+
     def _get_xml(self, route: str, request: ReadRequest, sink: Sink) -> bool:
         """Returns False, with `sink` untouched, if the endpoint does not speak the XML API."""
 
         def describe(response: Response, size: int) -> FileStat:
-            stat = download_stat(request.path, response, size, None)
-            if response.status == 416:
-                return stat
-            if "x-goog-generation" not in response.headers:
-                raise _NoGenerationError
-            _require_stored_bytes(response, request.path)
-            self._has_xml = True
-            return self._with_checksum(request, stat)
+            stat = _describe_xml(request.path, response, size)
+            if response.status != 416:
+                self._has_xml = True
+            return stat
 
         query = {"generation": request.revision, **uncached()}
         try:
@@ -110,8 +116,6 @@ class Downloader:
                 if not stat.version and assume is None:
                     raise _NoGenerationError
                 self._names_generations = "x-goog-generation" in response.headers
-                if request.version is None:
-                    return self._with_checksum(request, stat)
             return stat if stat.version or assume is None else replace(stat, version=assume)
 
         generation = generation_of(request.version)
@@ -148,15 +152,6 @@ class Downloader:
         if response.ok:
             return OSError(errno.EPROTO, f"HTTP {response.status} to a download", path)
         return self._client.error(response, path)
-
-    def _with_checksum(self, request: ReadRequest, stat: FileStat) -> FileStat:
-        """Ask for a missing checksum if this request brings the whole file: its reader will not."""
-        if stat.checksum or request.start > 0 or stat.size > request.stop:
-            return stat
-        complete = self._stat(request)
-        if complete.version != stat.version:
-            raise TransientError(f"{request.path!r} was replaced during a request")
-        return complete
 
     def _stat(self, request: ReadRequest) -> FileStat:
         response = self._client.look_up(request.path, request.revision)
@@ -196,6 +191,14 @@ class Downloader:
             sink.write(buffer.data)
         if stop <= request.start:
             sink.begin(stat)
+
+
+def _describe_xml(path: str, response: Response, size: int) -> FileStat:
+    if response.status != 416:
+        if "x-goog-generation" not in response.headers:
+            raise _NoGenerationError
+        _require_stored_bytes(response, path)
+    return download_stat(path, response, size, None)
 
 
 def _xml_route(path: str) -> str | None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from warmfs.errors import TransientError, not_found, os_error
+from warmfs.filesystems._http import PlainGet, open_batch
 from warmfs.filesystems._parts import PartWriter
 from warmfs.filesystems.s3 import _listing, _tags
 from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
@@ -29,6 +30,7 @@ from warmfs.plugins import (
     Writer,
     WriteRequest,
 )
+from warmfs.plugins._backend import _ReadBatch
 
 _LONGEST_SIGNATURE_SECONDS = 7 * 24 * 3600
 _NOT_IN_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]")
@@ -140,6 +142,13 @@ class S3Backend(Backend):
     def read(self, request: ReadRequest, sink: Sink) -> None:
         self._require_key(request.path)
         self._reader.read(request, sink)
+
+    def _open_batch(self) -> _ReadBatch | None:
+        def prepare(request: ReadRequest) -> PlainGet:
+            self._require_key(request.path)
+            return self._reader.plain_get(request)
+
+        return open_batch(self._client.transport, prepare)
 
     def open_writer(self, request: WriteRequest) -> Writer:
         self._require_key(request.path)

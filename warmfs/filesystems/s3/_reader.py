@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from warmfs.errors import TransientError, not_found
-from warmfs.filesystems._http import Response
+from warmfs.filesystems._http import PlainGet, Response
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._errors import RefusalError
 from warmfs.filesystems.s3._objects import EMPTY, from_headers, split
@@ -107,6 +107,17 @@ class Reader:
             self._learn_region(path)
         pattern = self._pattern(bucket)
         return pattern.region if pattern else None
+
+    def plain_get(self, request: ReadRequest) -> PlainGet:
+        """The request for an object's first bytes, for a batch."""
+        path = request.path
+
+        def describe(head: Response, size: int) -> FileStat:
+            if is_transcoded(head.status, head.headers, False):
+                raise _TranscodedError
+            return from_headers(path, head.headers, size, partial=True)
+
+        return *self._request("GET", path, None, self._client.asks_crc), describe
 
     def _get(self, request: ReadRequest, sink: Sink, trust_416: bool) -> Response | None:
         return self._as_stored(request.path, partial(self._get_once, request, sink, trust_416))

@@ -108,7 +108,7 @@ class Sync:
     def compare(self, progress: Progress = SILENT) -> None:
         """Decide the plan's undecided files. `progress.for_file` counts the bytes of each."""
         plan, names = self.plan, self.plan.undecided
-        answers = bulk.map_all(partial(self._is_unchanged, progress), names, _IN_FLIGHT)
+        answers = bulk.map(partial(self._is_unchanged, progress), names, _IN_FLIGHT)
         for name, unchanged in zip(names, answers, strict=True):
             if unchanged:
                 plan.unchanged.append(name)

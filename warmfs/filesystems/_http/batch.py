@@ -1,0 +1,131 @@
+"""Many small GETs on one thread.
+
+A thread for each request spends more CPU on being switched in, with cold processor caches, than on
+a small reply. Here one step of C serves all the connections, and Python then handles the replies
+one after another. Anything unusual is left to the caller, who asks again in the ordinary way.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from warmfs._util.extension import transport_problem
+from warmfs.filesystems._http.connection import Connection
+from warmfs.filesystems._http.pool import Slot, connections
+from warmfs.filesystems._http.reply import Response, check_range, parse_head
+from warmfs.filesystems._http.transport import Transport, header_lines, public_url
+from warmfs.plugins import FileStat, ReadRequest
+
+Describe = Callable[[Response, int], FileStat]
+PlainGet = tuple[str, Mapping[str, str], Describe]
+"""A URL, its headers but for the range, and `describe` as in `Transport.read`."""
+Outcome = tuple[ReadRequest, FileStat | None, bytes]
+
+_log = logging.getLogger("warmfs.requests")
+
+_STEP_SECONDS = 0.1
+# A request that has been idle for this many steps is given up, as it would be hedged otherwise.
+_IDLE_STEPS = 10
+_CONNECT_SECONDS = 30.0
+
+
+class _Get(NamedTuple):
+    slot: Slot
+    request: ReadRequest
+    url: str
+    describe: Describe
+
+
+class Batch:
+    """A `_ReadBatch`. `prepare` returns None for a request that needs the ordinary way."""
+
+    def __init__(
+        self, transport: Transport, prepare: Callable[[ReadRequest], PlainGet | None]
+    ) -> None:
+        from warmfs._util._native import advance_any
+
+        self._transport, self._prepare, self._advance_any = transport, prepare, advance_any
+        self._running: dict[Connection, _Get] = {}
+        self._stepping: tuple[Connection, ...] = ()
+        self._woken = False
+        self._longest = 0
+        self._idle: dict[Connection, tuple[_Get, int, int]] = {}
+        """At the last look: each request, the bytes that had travelled, and its idle steps."""
+        self._next_look = 0.0
+
+    def add(self, request: ReadRequest) -> bool:
+        slot = None
+        try:
+            if (get := self._prepare(request)) is None:
+                return False
+            url, headers, describe = get
+            lines = header_lines({"Range": f"bytes=0-{request.stop - 1}", **headers})
+            route = self._transport.route(url)
+            if (slot := connections.try_acquire_spare(route)) is None:
+                return False
+            connection = slot.connect(route, False)
+            connection.start("GET", url.encode("ascii"), lines, None, _CONNECT_SECONDS)
+        except Exception:  # The ordinary way will meet it too, and knows how to report it.
+            if slot:
+                connections.release(slot)
+            return False
+        self._running[connection] = _Get(slot, request, url, describe)
+        self._longest = max(self._longest, request.stop)
+        return True
+
+    def collect(self) -> list[Outcome]:
+        self._stepping = stepping = tuple(self._running)
+        woken, self._woken = self._woken, False
+        self._advance_any(stepping, self._longest, 0 if woken else _STEP_SECONDS)
+        self._stepping = ()
+        ended = [each for each in stepping if each.done]
+        if time.monotonic() > self._next_look:
+            ended += [each for each in self._stalled() if each not in ended]
+        return [self._finish(connection) for connection in ended]
+
+    def wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            for connection in self._stepping[:1]:
+                connection.wake()
+
+    def close(self) -> None:
+        while self._running:
+            connections.release(self._running.popitem()[1].slot)
+
+    def _stalled(self) -> list[Connection]:
+        self._next_look, before = time.monotonic() + _STEP_SECONDS, self._idle
+        self._idle = {}
+        for connection, get in self._running.items():
+            earlier, travelled, steps = before.get(connection, (None, 0, 0))
+            same = earlier is get and travelled == connection.travelled
+            self._idle[connection] = get, connection.travelled, steps + 1 if same else 0
+        return [each for each, (_, _, steps) in self._idle.items() if steps >= _IDLE_STEPS]
+
+    def _finish(self, connection: Connection) -> Outcome:
+        slot, request, url, describe = self._running.pop(connection)
+        succeeded = connection.done and not connection.code
+        head, data = parse_head(connection.head), connection.take()
+        connections.release(slot)
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("GET %s in a batch: %s", public_url(url), head.status or "no reply")
+        if succeeded and head.status in (200, 206):
+            try:
+                stat, _, size, missing, exact = check_range(request, head, describe, _no_stat)
+            except Exception:
+                return request, None, data
+            if exact and not missing and size == len(data):
+                return request, stat, data
+        return request, None, data
+
+
+def _no_stat() -> FileStat:
+    raise OSError("the reply does not give the file's size")
+
+
+def open_batch(
+    transport: Transport, prepare: Callable[[ReadRequest], PlainGet | None]
+) -> Batch | None:
+    """None without the C extension."""
+    return None if transport_problem() else Batch(transport, prepare)
