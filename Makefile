@@ -6,7 +6,7 @@ TESTS := $(BIN)/python -m pytest -q -n auto
 # What exercises the C extension, or the fallback in its place.
 TRANSPORT_TESTS := $(wildcard tests/backends/test_http*.py) tests/backends/test_target.py \
 	tests/backends/test_long_requests.py tests/backends/test_gcs_reads.py \
-	tests/front/test_large_faults.py tests/front/test_processes.py
+	tests/front/test_large_faults.py tests/front/test_processes.py tests/front/test_batches.py
 EXTENSION := warmfs/_util/_native.abi3.so
 STRICT := -Wall -Wextra -Werror
 SANITIZE := -g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all

@@ -399,9 +399,10 @@ class Store:
     def note_current(self, stat: FileStat, revision: str | None) -> None:
         """Free the blocks of versions that have been replaced."""
         blocks, file = self.blocks, self.file_key(stat.path)
-        if revision is None and blocks.table.keys_of(file):
-            current = f":{stat.size}:{stat.version}\0{file}"  # Whichever identity fetched it.
-            blocks.remove_file(file, unless=lambda key: key.endswith(current))
+        current = f":{stat.size}:{stat.version}\0{file}"  # Whichever identity fetched it.
+        for key in blocks.table.keys_of(file) if revision is None else ():
+            if not key.endswith(current):
+                return blocks.remove_file(file, unless=lambda key: key.endswith(current))
 
     def _on_retry(self, error: TransientError) -> None:
         self.counters.retries += 1

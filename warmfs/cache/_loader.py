@@ -235,7 +235,9 @@ class Loader:
 
     def _abandon_unread(self, thoroughly: bool = False) -> None:
         """Unless `thoroughly`, only up to the first block that still has a reader."""
-        unread, now = self.table.unread, self.clock()
+        if not (unread := self.table.unread).blocks:
+            return
+        now = self.clock()
         for block in list(unread.blocks) if thoroughly else iter(unread.oldest, None):
             if block.stream is None or block.stream.ended or now - block.born > _ABANDONED_SECONDS:
                 self.table.abandon(block)

@@ -314,20 +314,25 @@ def _read_reply(url: str, exchange: Exchange, head: Response) -> Response:
 
 
 def header_lines(headers: Mapping[str, str]) -> bytes:
-    lines = ["Expect:\0"]  # A name without a value removes a header that libcurl would add.
-    for name, value in headers.items():
-        if "\n" in value or "\r" in value or "\0" in value:
-            raise ValueError(f"the value of the HTTP header {name!r} holds a line break")
-        if _is_sent(name):
-            lines.append(f"{name}: {value}\0" if value.strip() else f"{name};\0")
-    return "".join(lines).encode()
+    """The lines for `Connection.start`."""
+    values = "".join(headers.values())
+    if "\n" in values or "\r" in values or "\0" in values:
+        name = next(name for name, value in headers.items() if {"\n", "\r", "\0"} & set(value))
+        raise ValueError(f"the value of the HTTP header {name!r} holds a line break")
+    lines = [
+        f"{name}: {value}\0" if (value := headers[name]).strip() else f"{name};\0"
+        for name in _names_to_send(*headers)
+    ]
+    # A name without a value removes a header that libcurl would add.
+    return f"Expect:\0{''.join(lines)}".encode()
 
 
-@lru_cache(maxsize=1024)
-def _is_sent(name: str) -> bool:
-    if not _HEADER_NAME.fullmatch(name):
-        raise ValueError(f"{name!r} cannot be the name of an HTTP header")
-    return name.lower() != "expect"
+@lru_cache(maxsize=256)
+def _names_to_send(*names: str) -> list[str]:
+    for name in names:
+        if not _HEADER_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} cannot be the name of an HTTP header")
+    return [name for name in names if name.lower() != "expect"]
 
 
 def _shortage() -> OSError | None:

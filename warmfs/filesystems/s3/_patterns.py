@@ -21,6 +21,7 @@ NO_PAYLOAD = hashlib.sha256().hexdigest()
 UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*?/\d{8}/([^/]+)/([^/]+)/aws4_request")
+_UNRESERVED = re.compile(r"[A-Za-z0-9/._~-]*")
 _PER_REQUEST = ("authorization", "x-amz-date", "x-amz-security-token", "amz-sdk-", "user-agent")
 _WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
 _SIGNED = ("host", "content-md5", "content-type")  # And all of S3's own headers.
@@ -45,31 +46,54 @@ class Pattern(NamedTuple):
         payload: str = NO_PAYLOAD,
     ) -> tuple[str, dict[str, str]]:
         """The URL and the signed headers. `query` is canonical, and header names in lower case."""
-        target = self.prefix + quote(key, safe="/~")
-        url, headers = (
-            self.origin + target + ("?" if query else "") + query,
-            {**self.headers, **extra},
-        )
+        target = self.prefix + (key if _UNRESERVED.fullmatch(key) else quote(key, safe="/~"))
+        url = f"{self.origin}{target}?{query}" if query else self.origin + target
         if self.region is None:
-            return url, headers
-        # botocore's `add_auth`, less its costly parsing of what is already canonical here.
-        now = headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        headers["x-amz-content-sha256"] = payload
-        if credentials.token:
-            headers["x-amz-security-token"] = credentials.token
-        names = sorted(name for name in headers if name in _SIGNED or name.startswith("x-amz-"))
-        lines = "".join([f"{name}:{' '.join(headers[name].split())}\n" for name in names])
-        signed = ";".join(names)
-        canonical = "\n".join((method, target, query, lines, signed, payload))
-        scope = f"{now[:8]}/{self.region}/{self.service}/aws4_request"
-        text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
-        signer = _signer(credentials.secret_key, scope).copy()
-        signer.update(text.encode())
-        headers["authorization"] = (
-            f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
-            f"SignedHeaders={signed}, Signature={signer.hexdigest()}"
-        )
-        return url, headers
+            return url, {**self.headers, **extra}
+        fields = (*self.headers.items(), *extra.items())
+        second = int(time.time())
+        common = _common_part(fields, payload, credentials, second, self.region, self.service)
+        canonical = f"{method}\n{target}\n{query}\n{common.canonical_end}"
+        signer = common.signer.copy()
+        signer.update(hashlib.sha256(canonical.encode()).hexdigest().encode())
+        return url, {**common.headers, "authorization": common.authorization + signer.hexdigest()}
+
+
+class _Common(NamedTuple):
+    """What the signatures of one second's requests with the same headers have in common."""
+
+    headers: Mapping[str, str]
+    canonical_end: str
+    signer: hmac.HMAC
+    """It has been fed the string to sign, but for the request's hash."""
+    authorization: str
+    """The header, but for the signature."""
+
+
+@lru_cache(maxsize=16)
+def _common_part(
+    fields: tuple[tuple[str, str], ...],
+    payload: str,
+    credentials: Any,
+    second: int,
+    region: str,
+    service: str,
+) -> _Common:
+    """botocore's `add_auth`, less its costly parsing of what is already canonical here."""
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
+    headers = {**dict(fields), "x-amz-date": now, "x-amz-content-sha256": payload}
+    if credentials.token:
+        headers["x-amz-security-token"] = credentials.token
+    names = sorted(name for name in headers if name in _SIGNED or name.startswith("x-amz-"))
+    lines = "".join([f"{name}:{' '.join(headers[name].split())}\n" for name in names])
+    signed, scope = ";".join(names), f"{now[:8]}/{region}/{service}/aws4_request"
+    signer = _signer(credentials.secret_key, scope).copy()
+    signer.update(f"AWS4-HMAC-SHA256\n{now}\n{scope}\n".encode())
+    authorization = (
+        f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
+        f"SignedHeaders={signed}, Signature="
+    )
+    return _Common(headers, f"{lines}\n{signed}\n{payload}", signer, authorization)
 
 
 def pattern_of(url: str, headers: Mapping[str, str]) -> Pattern | None:

@@ -2,7 +2,6 @@
 
 import errno
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -185,8 +184,10 @@ class Reader:
         self._located.add(bucket)
 
     def _pattern(self, bucket: str) -> Pattern | None:
-        with suppress(KeyError):
+        try:
             return self._patterns[bucket]
+        except KeyError:
+            pass
         prepared = self._client.prepare("GetObject", f"{bucket}/{PROBE_KEY}")
         pattern = self._patterns[bucket] = pattern_of(*prepared)
         return pattern
