@@ -9,6 +9,7 @@ import pytest
 import warmfs
 from tests.stores import fresh_warmfs  # noqa: F401
 from tests.support import MIB
+from warmfs._core.write.file import WriteFile
 from warmfs.gfile import GFile
 
 
@@ -171,3 +172,23 @@ def test_nor_can_a_finaliser(stores, monkeypatch):
     with signalled_in(monkeypatch, type(file._upload.writer), "write", Dropped), file:
         file.write(bytes(MIB))
     assert (seen, store.files()) == ([True] * 2, {"f": bytes(MIB)})
+
+
+@pytest.mark.parametrize("step", ["_check_usable", "_refuse_reentry"])
+@pytest.mark.parametrize("mode", ["w", "wb"])
+def test_ctrl_c_in_a_close_publishes_no_part_and_leaves_nothing(stores, monkeypatch, mode, step):
+    store = stores("file")
+    store.put("f", b"old")
+    file = fsspec.open(store.url("f"), mode).open()
+    for data in ("x" * MIB, "end"):
+        file.write(data if mode == "w" else data.encode())
+
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    with (
+        signalled_in(monkeypatch, WriteFile, step, ctrl_c),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        file.close()
+    assert (file.closed, store.files(), store.unfinished()) == (True, {"f": b"old"}, [])

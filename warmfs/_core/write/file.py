@@ -1,5 +1,6 @@
 """The file object for writing. Only a clean close publishes."""
 
+import copy
 import io
 import logging
 import os
@@ -208,19 +209,31 @@ class WriteFile(io.BufferedIOBase):
         return self._offset + self._count
 
     def write(self, data: "ReadableBuffer", /) -> int:
-        if self.closed:
-            if self._discarded and (caller := unclean_caller()) and caller.reason == "finaliser":
-                return memoryview(data).nbytes  # A compressor that was collected with this file.
-            raise ValueError("I/O operation on closed file")
-        self._check_usable()
-        size = memoryview(data).nbytes
-        self._exclusively(self._write, data, size)
-        return size
+        try:
+            size = memoryview(data).nbytes
+            if not self._is_left_over():
+                self._check_usable()
+                self._exclusively(self._write, data, size)
+            return size
+        except (KeyboardInterrupt, SystemExit) as error:
+            # A wrapper whose last flush is interrupted goes on to close this file without its end.
+            if not self.closed:
+                self._failure = self._failure or error
+            raise
 
     def flush(self, force: bool = False) -> None:
         super().flush()
 
     def close(self) -> None:
+        try:
+            self._close()
+        except (KeyboardInterrupt, SystemExit) as error:
+            if not (self.closed or self._user == threading.get_ident()):
+                self._failure = self._failure or error
+                self.discard()
+            raise
+
+    def _close(self) -> None:
         if self.closed:
             return
         if self._upload.inherited:
@@ -287,6 +300,18 @@ class WriteFile(io.BufferedIOBase):
         """`TextIOWrapper` and `BufferedWriter` call this when collected, just before `close`."""
         self._collected = True
 
+    def _is_left_over(self) -> bool:
+        """Whether a wrapper that is being collected is flushing into a write that has ended.
+
+        Any other write to a closed file raises.
+        """
+        if not self.closed:
+            return self._collected and self._upload.inherited
+        caller = unclean_caller() if self._discarded else None
+        if caller and caller.reason == "finaliser":
+            return True
+        raise ValueError("I/O operation on closed file")
+
     def _refuse_reentry(self) -> None:
         if self._user == threading.get_ident():
             raise reentrant_call(self.path)
@@ -317,6 +342,8 @@ class WriteFile(io.BufferedIOBase):
         if self.closed:
             return
         try:
+            if self._failure and _is_uncaught_interrupt(self._failure):
+                raise copy.copy(self._failure)
             self._check_usable()
             if not self._discarded:  # An interrupt may have cut `discard` short.
                 self._out.close()
@@ -424,6 +451,15 @@ class _FinishedWriteFile(WriteFile):
     """What a `WriteFile` turns into once there is nothing left to abort."""
 
     __del__ = io.BufferedIOBase.__del__
+
+
+def _is_uncaught_interrupt(error: BaseException) -> bool:
+    """Whether it has left `write`, and has reached no Python code since.
+
+    A text wrapper holds it while closing its file, and an error from that close would replace it.
+    """
+    traceback = None if isinstance(error, Exception) else error.__traceback__
+    return traceback is not None and traceback.tb_frame.f_code is WriteFile.write.__code__
 
 
 def commit_together(files: Iterable[WriteFile]) -> None:
