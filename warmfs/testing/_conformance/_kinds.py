@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from warmfs.plugins import Capability
+from warmfs.plugins import Capability, ListRequest
 from warmfs.testing._conformance._scratch import NO_FILE_BESIDE_DIRECTORY, Scratch
 
 Files = dict[str, bytes]
@@ -84,15 +84,22 @@ def _rmdir(s: Scratch, name: str) -> Files:
     return FILES
 
 
+def _check_made(s: Scratch, name: str) -> None:
+    """Its maker sees a directory at once, although an object store is told nothing of it."""
+    assert s.fs.isdir(s / name) == (name != "file")
+    if not (s.real_directories or name == "directory"):
+        assert s.entries(ListRequest(s / name)) == []
+
+
 def _mkdir(s: Scratch, name: str) -> Files:
     s.fs.mkdir(s / name, create_parents=False)
-    assert s.fs.isdir(s / name) == (s.real_directories or name == "directory")
+    _check_made(s, name)
     return FILES
 
 
 def _makedirs(s: Scratch, name: str) -> Files:
     s.fs.makedirs(s / name, exist_ok=True)
-    assert s.fs.isdir(s / name) == (s.real_directories or name == "directory")
+    _check_made(s, name)
     return FILES
 
 
