@@ -9,7 +9,9 @@ import pkgutil
 import fsspec
 
 import warmfs
+from tests.stores import stores  # noqa: F401
 from warmfs.cli._main import commands
+from warmfs.front._fsspec.attributes import Missing
 
 MODULES = {
     "warmfs": """
@@ -112,10 +114,40 @@ CLASSES = {
         inject names open_uploads put requests stat
     """,
     "Link": "connection_rate latency total_rate",
-    "WriteFile": "autocommit commit discard mode name path",
+    "WriteFile": "autocommit commit discard fs full_name mode name path",
     "ReadFile": """
         blocksize details fs full_name info loc mode name path peek pread readall size version
+        readuntil
     """,
+}
+
+# What gs:// and s3:// add to the filesystem and the files of every scheme, for gcsfs and s3fs.
+SCHEMES = {
+    "gs": """
+        base batch_size batch_url_base cache_timeout client close_session consistency credentials
+        default_block_size default_cache_type default_location disable_throttling
+        invalidate_storage_layout_cache make_bucket_requester_pays on_google project rcu_rapid_write
+        requester_pays requests_timeout retries scopes session_kwargs timeout
+    """,
+    "gs wb": """
+        acl blocksize bucket consistency content_type fixed_key_metadata gcsfs generation
+        if_generation_match key kms_key_name metadata url
+    """,
+    "gs rb": "bucket content_type fixed_key_metadata gcsfs generation key metadata url",
+    "s3": """
+        abort_mpu anon batch_size cache_regions call_s3 chmod clear_multipart_uploads client
+        client_kwargs close_session config_kwargs connect_timeout default_block_size
+        default_cache_type default_fill_cache disable_throttling endpoint_url fixed_upload_size
+        get_tags invalidate_region_cache is_bucket_versioned key kwargs list_multipart_uploads
+        local_expiry_check make_bucket_versioned max_concurrency object_version_info put_tags
+        read_timeout req_kw requester_pays retries s3_additional_kwargs secret session set_session
+        token use_ssl
+    """,
+    "s3 wb": """
+        acl blocksize bucket content_type getxattr key kwargs metadata s3 s3_additional_kwargs url
+        version_id
+    """,
+    "s3 rb": "bucket getxattr key metadata s3 setxattr url version_id",
 }
 
 COMMANDS = {
@@ -178,6 +210,11 @@ def members(folder):
     return {name: names for name, names in found.items() if names}
 
 
+def missing(fs):
+    """The names that exist only to say what to use in their place."""
+    return {name for name in dir(fs) if isinstance(getattr(type(fs), name, None), Missing)}
+
+
 def flags(name, command):
     found = {name: {flag for param in command.params for flag in param.opts if flag[0] == "-"}}
     for inner, subcommand in getattr(command, "commands", {}).items():
@@ -191,6 +228,18 @@ def test_modules():
 
 def test_classes(tmp_path):
     assert members(tmp_path) == words(CLASSES)
+
+
+def test_schemes(stores):  # noqa: F811
+    found = {}
+    for scheme in ("file", "gs", "s3"):
+        store = stores(scheme)
+        found[scheme] = {name for name in public(store.fs) if name not in missing(store.fs)}
+        for mode in ("wb", "rb"):
+            with store.fs.open(store / "file", mode) as file:
+                found[f"{scheme} {mode}"] = public(file)
+    added = {name: found[name] - found["file" + name[2:]] for name in SCHEMES}
+    assert added == words(SCHEMES)
 
 
 def test_commands():

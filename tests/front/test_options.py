@@ -139,8 +139,7 @@ def test_a_kept_version_in_the_path(object_store, versions, tmp_path):
     for refused in (lambda: fs.pipe_file(path, b""), lambda: fs.mv(path, store / "g")):
         with pytest.raises(ValueError, match="kept version"):
             refused()
-    with pytest.raises(UnsupportedError):
-        fs.ls(store.top, versions=True)
+    assert path in fs.ls(store.top, versions=True)
     fs.copy(path, [store / "f"])
     assert store.get("f") == fs.cat(store / "f") == b"first"
 
@@ -221,7 +220,7 @@ def test_s3fs_spellings_info_keys_and_write_options(stores):
     assert info.keys() >= {"ETag", "LastModified", "mtime"}
     assert (info["StorageClass"], info["ContentType"]) == ("STANDARD_IA", "a/b")
     with pytest.raises(AttributeError, match="boto3"):
-        fs.put_tags  # noqa: B018
+        fs.s3  # noqa: B018
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -21,7 +21,7 @@ from warmfs.front._fsspec.base import BaseFileSystem
 _pool = Pool("warmfs-async", 128)
 
 
-async def _run(call: Callable[[], Any]) -> Any:
+async def run_on_pool(call: Callable[[], Any]) -> Any:
     import asyncio
 
     # `asyncio.wrap_future` does the same through a second future, which a small chunk notices.
@@ -45,9 +45,9 @@ async def _run(call: Callable[[], Any]) -> Any:
     return await future
 
 
-def _twin(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+def twin(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
     async def coroutine(self: BaseFileSystem, *args: Any, **kwargs: Any) -> Any:
-        return await _run(partial(getattr(self, name), *args, **kwargs))
+        return await run_on_pool(partial(getattr(self, name), *args, **kwargs))
 
     coroutine.__name__ = coroutine.__qualname__ = f"_{name}"
     coroutine.__doc__ = f"Await `{name}`."
@@ -93,7 +93,7 @@ class AsyncFile:
                     self._file.seek(position)
                 return self._file.read(length)
 
-        data = await _run(read)
+        data = await run_on_pool(read)
         self._position = (position or 0) + len(data)
         return data
 
@@ -103,7 +103,7 @@ class AsyncFile:
 
         self._check_no_write_was_cancelled()
         try:
-            return await _run(partial(self._file.write, data))
+            return await run_on_pool(partial(self._file.write, data))
         except asyncio.CancelledError as error:
             self._cancelled_write = True
             _pool.start(partial(run_quietly, partial(self._file.__exit__, type(error), None, None)))
@@ -121,7 +121,7 @@ class AsyncFile:
 
     async def close(self) -> None:
         self._check_no_write_was_cancelled()
-        await _run(self._file.close)
+        await run_on_pool(self._file.close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -129,43 +129,44 @@ class AsyncFile:
     async def __aexit__(self, *exception: Any) -> None:
         if exception[0] is None:
             self._check_no_write_was_cancelled()
-        await _run(partial(self._file.__exit__, *exception))
+        await run_on_pool(partial(self._file.__exit__, *exception))
 
 
 class AsyncFace(BaseFileSystem):
     async_impl = True
 
-    _cat, _cat_ranges = _twin("cat"), _twin("cat_ranges")
-    _info, _exists, _size, _sizes = _twin("info"), _twin("exists"), _twin("size"), _twin("sizes")
-    _isfile, _isdir, _du = _twin("isfile"), _twin("isdir"), _twin("du")
-    _find, _glob, _expand_path = _twin("find"), _twin("glob"), _twin("expand_path")
-    _pipe, _pipe_file, _touch = _twin("pipe"), _twin("pipe_file"), _twin("touch")
-    _get, _get_file = _twin("get"), _twin("get_file")
-    _put, _put_file = _twin("put"), _twin("put_file")
-    _copy, _cp_file = _twin("copy"), _twin("cp_file")
-    _mv, _mv_file = _twin("mv"), _twin("mv_file")
-    _rm, _rm_file, _rmdir = _twin("rm"), _twin("rm_file"), _twin("rmdir")
-    _mkdir, _makedirs = _twin("mkdir"), _twin("makedirs")
-    _ls = _twin("ls")
+    _cat, _cat_ranges = twin("cat"), twin("cat_ranges")
+    _info, _exists, _size, _sizes = twin("info"), twin("exists"), twin("size"), twin("sizes")
+    _isfile, _isdir, _du = twin("isfile"), twin("isdir"), twin("du")
+    _find, _glob, _expand_path = twin("find"), twin("glob"), twin("expand_path")
+    _pipe, _pipe_file, _touch = twin("pipe"), twin("pipe_file"), twin("touch")
+    _get, _get_file = twin("get"), twin("get_file")
+    _put, _put_file = twin("put"), twin("put_file")
+    _copy, _cp_file = twin("copy"), twin("cp_file")
+    _mv, _mv_file = twin("mv"), twin("mv_file")
+    _rm, _rm_file, _rmdir = twin("rm"), twin("rm_file"), twin("rmdir")
+    _mkdir, _makedirs = twin("mkdir"), twin("makedirs")
+    _ls = twin("ls")
 
     async def _walk(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         steps = self.walk(*args, **kwargs)
-        while step := await _run(partial(next, steps, None)):
+        while step := await run_on_pool(partial(next, steps, None)):
             yield step
 
     async def _cat_file(
-        self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
+        self, path: Any, start: Any = None, end: int | None = None, *more: Any, **kwargs: Any
     ) -> Any:
         """Await `cat_file`."""
-        data = None if kwargs else self._in_memory(path, start, end)
+        plain = not (kwargs or more or type(start) is str)
+        data = self._in_memory(path, start, end) if plain else None
         if data is None:
-            return await _run(partial(self.cat_file, path, start, end, **kwargs))
+            return await run_on_pool(partial(self.cat_file, path, start, end, *more, **kwargs))
         return data
 
     async def open_async(self, path: Any, mode: str = "rb", **kwargs: Any) -> AsyncFile:
         if "b" not in mode:
             raise ValueError(f"an asynchronous file is binary, so the mode cannot be {mode!r}")
-        return AsyncFile(await _run(partial(self.open, path, mode, **kwargs)))
+        return AsyncFile(await run_on_pool(partial(self.open, path, mode, **kwargs)))
 
     @property
     def loop(self) -> Any:

@@ -9,7 +9,11 @@ from warmfs.plugins import FileStat
 
 
 class _FileSystem(Protocol):
-    _store: Store
+    @property
+    def _store(self) -> Store: ...
+
+    @property
+    def _reader_class(self) -> "type[ReadFile]": ...
 
     def unstrip_protocol(self, name: str) -> str: ...
 
@@ -47,6 +51,21 @@ class ReadFile(Reader):
     def loc(self) -> int:
         return self._position
 
+    @loc.setter
+    def loc(self, position: int) -> None:
+        self.seek(position)
+
+    def readuntil(self, char: bytes = b"\n", blocks: int | None = None) -> bytes:
+        """Read up to and including the next `char`, which may be several bytes, or to the end."""
+        data = bytearray()
+        while ahead := self.peek():
+            tail = data[max(len(data) - len(char) + 1, 0) :]  # A match may begin in it.
+            found = (tail + ahead).find(char)
+            data += self.read(len(ahead) if found < 0 else found + len(char) - len(tail))
+            if found >= 0:
+                break
+        return bytes(data)
+
     def __repr__(self) -> str:
         return f"<warmfs file {self.full_name!r} for reading>"
 
@@ -63,6 +82,6 @@ class ReadFile(Reader):
 
 def _reopen(fs: _FileSystem, stat: FileStat, revision: str | None, position: int) -> ReadFile:
     """Pickles name this function."""
-    file = ReadFile(fs, stat.path, revision, stat)
+    file = fs._reader_class(fs, stat.path, revision, stat)
     file.seek(position)
     return file

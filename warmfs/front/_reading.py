@@ -8,24 +8,35 @@ from warmfs._core.read.batch import Batcher
 from warmfs._core.read.slices import Bounds, read_slice, read_slices
 from warmfs._core.tree.namespace import bulk
 from warmfs.front._fsspec.base import BaseFileSystem
-from warmfs.front._fsspec.keywords import check_call_options
+from warmfs.front._fsspec.keywords import check_call_options, name_arguments
 from warmfs.front._reader import ReadFile
 from warmfs.plugins import Capability
 
 _IN_FLIGHT = 64
+_S3FS_ORDER = ("version_id", "start", "end", "chunksize", "max_concurrency")
 
 
 class Reading(BaseFileSystem):
+    _reader_class = ReadFile
+
     def cat_file(
-        self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
+        self, path: Any, start: Any = None, end: int | None = None, *more: Any, **kwargs: Any
     ) -> bytes:
         """`content[start:end]`, of one version."""
+        if more or type(start) is str:  # In s3fs's order, a version comes before the range.
+            given = (start, end, *more) if more or end is not None else (start,)
+            return self.cat_file(path, **name_arguments("cat_file", _S3FS_ORDER, given, kwargs))
         if kwargs:
             check_call_options(kwargs)
         return read_slice(self._store, *self._locate(path, kwargs), (start, end))
 
     def cat(
-        self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
+        self,
+        path: Any,
+        recursive: bool = False,
+        on_error: str = "raise",
+        batch_size: int | None = None,
+        **kwargs: Any,
     ) -> Any:
         """As fsspec's, with the files read in parallel. Directories are left out."""
         _check_on_error(on_error, "raise", "omit", "return")
@@ -113,7 +124,7 @@ class Reading(BaseFileSystem):
         return memoryview(self.cat_file(path))
 
     def _open_reader(self, path: str, revision: str | None) -> ReadFile:
-        return ReadFile(self, path, revision)
+        return self._reader_class(self, path, revision)
 
 
 def _check_on_error(value: str, *allowed: str) -> None:

@@ -5,14 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from warmfs.front._async import AsyncFace
 from warmfs.front._blockcache import BlockcacheFile, is_blockcache
-from warmfs.front._fsspec.compatibility import GcsfsAndS3fsMethods
-from warmfs.front._fsspec.copying import Copying
-from warmfs.front._fsspec.listing import Listing
-from warmfs.front._fsspec.trees import Trees
-from warmfs.front._fsspec.writing import Writing
-from warmfs.front._reading import Reading
+from warmfs.front._compat.common import CommonMethods
+from warmfs.front._compat.gcsfs import GcsfsMethods
+from warmfs.front._compat.s3fs import S3fsMethods
 from warmfs.plugins import Backend, Capability
 from warmfs.plugins._registry import registry
 
@@ -21,18 +17,18 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _AIOHTTP_OPTIONS = ("requote_redirect_url", "trust_env")
 
 
-class WarmFileSystem(Listing, Reading, Writing, Trees, Copying, GcsfsAndS3fsMethods, AsyncFace):
+class WarmFileSystem(CommonMethods):
     """An fsspec filesystem that reads through the process's caches. Threads may share it.
 
     It holds no cache of its own, so making or unpickling one is cheap.
     """
 
-    def _connect(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
+    def _make_backend(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
         rest = dict(options)
         given = rest.pop("client_kwargs", None) or {}
         if client := {name: given[name] for name in given if name not in _AIOHTTP_OPTIONS}:
             rest["client_kwargs"] = client
-        return super()._connect(rest)
+        return super()._make_backend(rest)
 
     def _open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
         file = super()._open(path, mode, *args, **kwargs)
@@ -54,13 +50,13 @@ class WarmFileSystem(Listing, Reading, Writing, Trees, Copying, GcsfsAndS3fsMeth
         return filesystem(match[1], **(options or {}))
 
 
-class WarmGCSFileSystem(WarmFileSystem):
+class WarmGCSFileSystem(GcsfsMethods, WarmFileSystem):
     _scheme = "gs"
     # fsspec's configuration, and Ray, look for the plain names here too.
     protocol: tuple[str, ...] = ("warmgs", "warmgcs", "gs", "gcs")
 
 
-class WarmS3FileSystem(WarmFileSystem):
+class WarmS3FileSystem(S3fsMethods, WarmFileSystem):
     _scheme = "s3"
     protocol: tuple[str, ...] = ("warms3", "warms3a", "s3", "s3a")
 

@@ -105,38 +105,40 @@ class Reader(io.BufferedIOBase):
         self._check_open()
         return self._position
 
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        if whence or type(offset) is not int or offset < 0 or self._stream.closed:
+    # The parameters of these two have fsspec's names, since programs pass them as keywords.
+
+    def seek(self, loc: int, whence: int = 0) -> int:
+        if whence or type(loc) is not int or loc < 0 or self._stream.closed:
             self._check_open()
             if whence not in (0, 1, 2):
                 raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
             base = self.size if whence == 2 else self._position if whence else 0
-            offset = base + operator.index(offset)
-            if offset < 0:
-                raise ValueError(f"negative seek position {offset}")
-        self._position = offset
-        return offset
+            loc = base + operator.index(loc)
+            if loc < 0:
+                raise ValueError(f"negative seek position {loc}")
+        self._position = loc
+        return loc
 
-    def read(self, size: int | None = -1, /) -> bytes:
+    def read(self, length: int | None = -1) -> bytes:
         position = self._position
-        if type(size) is int and 0 < size <= _BUFFER:
+        if type(length) is int and 0 < length <= _BUFFER:
             low = position - self._buffer_start
-            if low >= 0 and low + size <= len(self._buffer):
-                self._position = self._next = position + size
-                return self._buffer[low : low + size]
+            if low >= 0 and low + length <= len(self._buffer):
+                self._position = self._next = position + length
+                return self._buffer[low : low + length]
             if position != self._next:
                 # From the start of the file, bytes must pass the verifier.
-                data = self._blocks.peek(self._version, position, size) if position else None
+                data = self._blocks.peek(self._version, position, length) if position else None
                 if data is not None and not self._stream.closed:
                     if self._verifier:
                         self._verifier.feed(position, data)
-                    self._position = self._next = position + size
+                    self._position = self._next = position + length
                     self._seen = True
                     return data
-            elif size <= _SMALL_READ:
-                data = self.read1(size)
-                return data + self.read(size - len(data)) if 0 < len(data) < size else data
-        count = -1 if size is None else operator.index(size)
+            elif length <= _SMALL_READ:
+                data = self.read1(length)
+                return data + self.read(length - len(data)) if 0 < len(data) < length else data
+        count = -1 if length is None else operator.index(length)
         data = self._read_at(position, count)
         self._position = self._next = position + len(data)
         return data

@@ -124,7 +124,7 @@ class _Upload(io.RawIOBase):
 
     def commit(self) -> None:
         assert self.writer
-        if isinstance(self.writer, DelayedWriter) and not self.writer.direct:
+        if not getattr(self.writer, "direct", True):  # A `DelayedWriter`, or a wrapper of one.
             self.writer.commit()  # The store does not change yet.
             self.writer = None
             return

@@ -2,26 +2,30 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
 from warmfs._core.storage import Storage
 from warmfs._core.store import Store
+from warmfs._core.tree.namespace import Namespace
 from warmfs._core.tree.paths import Location
+from warmfs._core.tree.visible import VisibleNamespace
 from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs._util.fork import reset_after_fork
-from warmfs.front._fsspec.keywords import CONDITIONS, REVISION_OPTIONS
+from warmfs.front._fsspec.attributes import Computed
+from warmfs.front._fsspec.dircache import ListingControls
+from warmfs.front._fsspec.keywords import CONDITIONS, REVISION_OPTIONS, name_arguments
 from warmfs.front._fsspec.transaction import Started, Transaction
 from warmfs.plugins import Backend, Capability, Retry
 from warmfs.plugins._registry import registry
 
 # gcsfs and s3fs take these to tune buffers and event loops that warmfs does not have.
-_IGNORED_OPTIONS = frozenset(
+_NOT_FOR_BACKENDS = frozenset(
     {
-        "batch_size", "block_size", "cache_type", "default_block_size", "default_cache_type",
-        "default_fill_cache", "loop", "max_paths",
+        "asynchronous", "batch_size", "block_size", "cache_type", "default_block_size",
+        "default_cache_type", "default_fill_cache", "loop", "max_paths",
     }
 )  # fmt: skip
 
@@ -36,30 +40,67 @@ def _optional_seconds(name: str, value: object) -> float | None:
     return None if value is None else float(parse(name, parse_seconds, value))
 
 
+class _Applied(NamedTuple):
+    """The engine's objects, and the options that they were built from."""
+
+    options: dict[str, Any]
+    backend_options: dict[str, Any]
+    storage: Storage
+
+
 class BaseFileSystem(AbstractFileSystem):
+    """As in gcsfs and s3fs, options are attributes, which a program may change at any time.
+
+    `_storage`, `_store` and `_names` are plain instance attributes, so that a read pays nothing for
+    this. Whatever may change an option removes them, and their next use builds them again if need
+    be. Every write checks too, since a program can keep a dict of options and change it later.
+    """
+
     _scheme: ClassVar[str]
     """The plugin's scheme that this class serves."""
+    _has_buckets: ClassVar[bool] = False
+    """As the backend's trait, for schemes that have buckets whichever plugin serves them."""
+    _positional_options: ClassVar[tuple[str, ...]] = ()
+    """The names of the constructor's positional arguments."""
     transaction_type = Transaction
 
-    def __init__(
+    _storage: Computed[Storage] = Computed(lambda self: self._apply_options())
+    _store: Computed[Store] = Computed(lambda self: self._apply_options().store)
+    _names: Computed[VisibleNamespace] = Computed(lambda self: self._apply_options().visible)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        """`cache=False` bypasses the caches. `cache_timeout` is this filesystem's `stat_max_age`;
+        `math.inf` declares its files immutable. `timeout` is how many seconds an operation may go
+        on failing or stay silent. With `version_aware`, a path may name a kept version. fsspec adds
+        `version_in_url` for a URL that seems to name one, which then only a look can settle.
+
+        Options that `_build` does not name go to the backend.
+        """
+        given = name_arguments(type(self).__name__, self._positional_options, args, options)
+        self._options = _copy(given)
+        self._version_in_url = given.get("version_in_url") and "version_aware" not in given
+        self._applied = _Applied(_snapshot(given), *self._build(None, **_copy(given)))
+        self._apply_options()
+        self._after_fork()
+        reset_after_fork(self)
+        super().__init__()
+        self.asynchronous = given.get("asynchronous", False)
+
+    def _build(
         self,
+        previous: _Applied | None,
+        /,
         *,
         cache: bool = True,
         cache_timeout: float | None = None,
         listings_expiry_time: float | None = None,
         use_listings_cache: bool = True,
         version_aware: bool = False,
+        version_in_url: bool = False,
         timeout: float | None = None,
-        asynchronous: bool = False,
         **options: Any,
-    ) -> None:
-        """All other options go to the backend.
-
-        `cache=False` bypasses the caches. `cache_timeout` is this filesystem's `stat_max_age`;
-        `math.inf` declares its files immutable. `timeout` is how many seconds an operation may go
-        on failing or stay silent.
-        """
-        self.version_aware = bool(parse("version_aware", parse_switch, version_aware))
+    ) -> tuple[dict[str, Any], Storage]:
+        """The backend's options, and the engine. The backend of `previous` is kept if it suits."""
         if isinstance(cache_timeout, int | float) and cache_timeout < 0:
             cache_timeout = 0  # As gcsfs spells "do not cache".
         listing_age = _optional_seconds("listings_expiry_time", listings_expiry_time)
@@ -71,9 +112,13 @@ class BaseFileSystem(AbstractFileSystem):
         for name in (*CONDITIONS, *REVISION_OPTIONS):
             if options.get(name) is not None:
                 raise ValueError(f"{name} is not a storage option: give it to fs.open")
-        options = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
-        name, backend, capabilities = self._connect(options)
-        self._store = Store(
+        options = {name: value for name, value in options.items() if name not in _NOT_FOR_BACKENDS}
+        if previous and previous.backend_options == _snapshot(options):
+            old = previous.storage.store
+            name, backend, capabilities = old.name, old.backend, old.capabilities
+        else:
+            name, backend, capabilities = self._make_backend(options)
+        store = Store(
             name,
             backend,
             capabilities,
@@ -83,14 +128,68 @@ class BaseFileSystem(AbstractFileSystem):
             listing_max_age=listing_age,
             deadline=deadline or Retry().deadline,
         )
-        self._storage = Storage(self._scheme, self._store, self._normalizer(), self.version_aware)
-        self._names = self._storage.visible
-        self._after_fork()
-        reset_after_fork(self)
-        super().__init__()
-        self.asynchronous = asynchronous
+        aware = bool(parse("version_aware", parse_switch, version_aware))
+        storage = Storage(self._scheme, store, self._normalizer(), aware)
+        storage.has_buckets |= self._has_buckets
+        return _snapshot(options), storage
 
-    def _connect(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
+    def _apply_options(self, reconnect: bool = False) -> Storage:
+        """The engine for the options as they are now. Raises while one of them is invalid.
+
+        `reconnect` builds a new backend in any case. Open files keep the one that they have.
+        """
+        while True:
+            applied = self._applied
+            if reconnect or applied.options != _snapshot(self._options):
+                options, old = _copy(self._options), applied.storage
+                built = self._build(None if reconnect else applied, **_copy(options))
+                applied = _Applied(_snapshot(options), *built)
+                applied.storage._thread = old._thread  # Transactions under way go on.
+                self._applied = applied
+                self._publish_options()
+            storage, reconnect = applied.storage, False
+            self.__dict__.update(_storage=storage, _store=storage.store, _names=storage.visible)
+            if applied.options == _snapshot(self._options):  # Or another thread has changed one.
+                return storage
+
+    def _change_options(self, changes: Mapping[str, Any]) -> None:
+        """Checks nothing yet, since the next assignment may complete this one."""
+        self._options.update(changes)
+        self._publish_options()
+        self._recheck_options()
+
+    def _recheck_options(self) -> None:
+        for name in ("_storage", "_store", "_names"):
+            self.__dict__.pop(name, None)
+
+    def _publish_options(self) -> None:
+        """Make pickles and copies of this filesystem carry the options that it has now."""
+        self.storage_options: dict[str, Any] = self.storage_options | _copy(self._options)
+        if self._positional_options:
+            self.storage_args: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> Any:
+        self._apply_options()
+        return super().__reduce__()
+
+    @property
+    def version_aware(self) -> bool:
+        return bool(parse("version_aware", parse_switch, self._options.get("version_aware", False)))
+
+    @version_aware.setter
+    def version_aware(self, value: bool) -> None:
+        self._change_options({"version_aware": value})
+
+    @property
+    def dircache(self) -> ListingControls:
+        return ListingControls(self)
+
+    @dircache.setter
+    def dircache(self, value: object) -> None:
+        if "storage_options" in vars(self):  # Or else this is fsspec's constructor.
+            self.invalidate_cache()
+
+    def _make_backend(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
         """The backend, its capabilities, and the name that all its schemes share."""
         registration = registry.lookup(self._scheme)
         schemes = registration.plugin.schemes
@@ -149,21 +248,55 @@ class BaseFileSystem(AbstractFileSystem):
 
     def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
         """Without `include_password`, every option that may hold a secret is left out."""
+        self._apply_options()
         if include_password:
             return dict(super().to_dict())
+        named = dict(zip(self._positional_options, self.storage_args, strict=False))
         twin = object.__new__(type(self))
-        twin.storage_args, twin.storage_options = (), _without_secrets(self.storage_options)
-        return twin.to_dict()
+        twin.storage_args, twin.storage_options = (), _without_secrets(named | self.storage_options)
+        return dict(AbstractFileSystem.to_dict(twin))
 
     def _location(self, path: Any, keywords: Mapping[str, Any] = {}) -> Location:
         """Parse a path, together with any keyword that asks for a revision."""
         revision = keywords.get("generation") or keywords.get("version_id")
         text = path if type(path) is str else stringify_path(path)
-        return self._storage.locate(text, None if revision is None else str(revision))
+        location = self._storage.locate(text, None if revision is None else str(revision))
+        return _with_revision_if_kept(self._names, location) if self._version_in_url else location
 
     def _locate(self, path: Any, keywords: Mapping[str, Any] = {}) -> tuple[str, str | None]:
         """The path and the revision of `_location`."""
         return self._location(path, keywords)[:2]
+
+
+def _with_revision_if_kept(names: Namespace, location: Location) -> Location:
+    """Read "file#123" as a kept version if there is one, and no file has that very name."""
+    path, revision = names.store.backend.split_revision(location.literal)
+    if location.revision or not revision:
+        return location
+    refused = False
+    try:
+        if names.find_file(location.literal):
+            return location
+    except PermissionError:  # S3 says so of a missing name too, to one who may not list.
+        refused = True
+    try:
+        kept = names.find_file(path, revision)
+    except PermissionError:
+        if not refused:
+            raise
+        return location  # One who may only write.
+    return location._replace(path=path, revision=revision) if kept else location
+
+
+def _copy(options: dict[str, Any]) -> dict[str, Any]:
+    """Nested dicts are copied too. Other values, such as credentials, are shared."""
+    return {k: _copy(v) if type(v) is dict else v for k, v in list(options.items())}
+
+
+def _snapshot(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy to compare with. It omits None and {}, which say nothing and which a read may add."""
+    copied = {k: _snapshot(v) if isinstance(v, dict) else v for k, v in list(options.items())}
+    return {k: v for k, v in copied.items() if v is not None and (type(v) is not dict or v)}
 
 
 def _without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:

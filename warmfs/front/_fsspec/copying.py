@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from errno import EISDIR
 from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.utils import isfilelike
 
+from warmfs._core.tree.namespace import Namespace, bulk
+from warmfs._core.tree.paths import Location
 from warmfs._core.tree.plan import Locations
 from warmfs._core.tree.progress import SILENT, Progress
 from warmfs._core.tree.transfer import Transfer, copy_to_stream
@@ -16,6 +19,8 @@ from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import check_call_options, pop_read_condition, write_options
 
 _log = logging.getLogger("warmfs.write")
+
+_IN_FLIGHT = 64
 
 
 class _CallbackProgress(Progress):
@@ -52,7 +57,18 @@ def _transfer(
 ) -> Transfer:
     rest = dict(keywords)
     options = write_options(rest.pop("mode", "overwrite"), rest)
-    return Transfer(source._storage, target._storage, options, _progress(callback))
+    return Transfer(source._storage, target._apply_options(), options, _progress(callback))
+
+
+def _refuse_directories(names: Namespace, sources: Locations) -> None:
+    def check(source: Location) -> None:
+        names.store.forget(source.path)
+        stat = names.find_info(source.path, source.revision, source.slash)
+        if stat and stat.is_dir:
+            raise OSError(EISDIR, "Is a directory, and recursive=False was given", source.path)
+
+    for _ in bulk.map(check, sources if isinstance(sources, list) else [sources], _IN_FLIGHT):
+        pass
 
 
 class Copying(BaseFileSystem):
@@ -90,19 +106,24 @@ class Copying(BaseFileSystem):
         self,
         path1: Any,
         path2: Any,
-        recursive: bool = False,
+        recursive: bool | None = None,
         maxdepth: int | None = None,
         callback: Callback = DEFAULT_CALLBACK,
         **kwargs: Any,
     ) -> None:
-        """Rename, or else copy everything and only then remove the sources."""
+        """Rename, or else copy everything and only then remove the sources.
+
+        A directory moves whole. On an object store, `recursive=False` refuses one.
+        """
         target = self._target_filesystem(path2, kwargs.pop("target_options", None))
         transfer = _transfer(self, target, kwargs, callback)
         sources, targets = _locations(self, path1, kwargs), _locations(target, path2)
-        transfer.move(sources, targets, recursive, maxdepth)
+        if recursive is not None and not recursive and not self._names.real_directories:
+            _refuse_directories(self._names, sources)
+        transfer.move(sources, targets, bool(recursive), maxdepth)
 
     def mv_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
-        self.mv([path1], [path2], **kwargs)
+        self.mv([path1], [path2], **{"recursive": False, **kwargs})
 
     def get_file(
         self,

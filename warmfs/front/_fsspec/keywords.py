@@ -1,9 +1,10 @@
 """The keywords that fsspec, gcsfs and s3fs accept in a call, in the engine's terms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from warmfs._core.storage import Mode, WriteOptions
+from warmfs._util.spelling import warn_caller
 from warmfs.errors import UnsupportedError
 
 CONDITIONS = ("if_version", "if_generation_match")
@@ -13,6 +14,18 @@ REVISION_OPTIONS = ("generation", "version_id")
 _IGNORED = ("cache_type", "cache_options", "block_size", "size", "batch_size", "chunksize")
 # These decide who is asking. They belong to the filesystem, because the cache is keyed by them.
 _IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
+
+
+def name_arguments(
+    callee: str, names: Sequence[str], args: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """All the arguments of a call as keywords. `names` are those of the positional ones."""
+    if len(args) > len(names):
+        raise TypeError(f"{callee}() takes at most {len(names)} positional arguments")
+    named = dict(zip(names, args, strict=False))
+    if twice := named.keys() & keywords.keys():
+        raise TypeError(f"{callee}() got multiple values for argument {min(twice)!r}")
+    return {**named, **keywords}
 
 
 def check_call_options(options: Mapping[str, Any]) -> None:
@@ -26,6 +39,8 @@ def check_call_options(options: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"{name} is supported only by open and by writes")
         if name == "s3_additional_kwargs":
             check_call_options(value)
+        if name == "headers" and value:
+            warn_caller("headers are ignored: warmfs sends only its own")
 
 
 def pop_read_condition(options: dict[str, Any]) -> str | None:
@@ -42,6 +57,8 @@ def write_options(mode: Any, keywords: Mapping[str, Any]) -> WriteOptions:
         raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}")
     rest = {k: v for k, v in keywords.items() if k not in _IGNORED and k not in REVISION_OPTIONS}
     version, generation = (rest.pop(name, None) for name in CONDITIONS)
+    if rest.get("preserve_etag"):
+        warn_caller("preserve_etag is ignored: a copy of a multipart upload gets another ETag")
     if generation is not None and int(generation) == 0:  # GCS's way to say "only if it is new".
         mode = "create"
     elif generation is not None:

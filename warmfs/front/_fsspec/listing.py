@@ -1,17 +1,22 @@
 """fsspec's questions about names: info, listings and globs."""
 
 import hashlib
+import operator
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from errno import EISDIR
 from typing import Any
 
 from warmfs._core.read.version import Version
-from warmfs._core.tree.namespace import bulk, check_depth
-from warmfs._core.tree.paths import below, has_wildcard
+from warmfs._core.tree.namespace import Namespace, bulk, check_depth
+from warmfs._core.tree.paths import below, has_wildcard, join, literal_prefix, parent
+from warmfs._util.spelling import warn_caller
 from warmfs.errors import UnsupportedError
 from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import check_call_options
-from warmfs.plugins import FileStat
+from warmfs.front._fsspec.versions import KeptVersions
+from warmfs.plugins import FileStat, ListRequest
 
 Info = dict[str, Any]
 
@@ -28,31 +33,37 @@ def describe(stat: FileStat) -> Info:
     return info
 
 
-def _names_or_infos(found: Sequence[FileStat], detail: bool) -> Any:
-    # Where a file and a directory share a name, the file stands for it.
-    named = {stat.path: stat for stat in reversed(found)}
-    return {path: describe(named[path]) for path in sorted(named)} if detail else sorted(named)
-
-
 def _has_name(directory: FileStat) -> bool:
     """False for an object store's root, and for the directory between the slashes of "a//b"."""
     return directory.path == "/" or directory.path[-1:] not in ("", "/")
 
 
-def _check_listing_options(options: Info) -> None:
-    check_call_options(options)
-    if options.get("versions"):
-        raise UnsupportedError(
-            "listing kept versions is unsupported: get them from the store's own client, and "
-            "read one with generation= or version_id="
-        )
+def _limit(options: Info) -> int | None:
+    """The most entries that a listing may have, in gcsfs's or s3fs's spelling."""
+    limit = options.get("max_results") or options.get("max_items")
+    if limit is not None and operator.index(limit) < 0:
+        raise ValueError(f"a listing cannot be limited to {limit} entries")
+    return limit or None
+
+
+def _first_children(names: Namespace, path: str, prefix: str, limit: int) -> list[FileStat]:
+    """From only as many pages as it takes."""
+    start, found = join(path, prefix), []
+    with suppress(NotADirectoryError):
+        for page in names.store.pages(ListRequest(path, prefix, limit=limit)):
+            found += [s for s in page.entries if s.path.startswith(start) and s.path != path]
+            if len(found) >= limit:
+                break
+    if not all(_has_name(stat) for stat in found):
+        return []  # The whole listing knows what to do with "a//b".
+    return sorted(found, key=lambda stat: stat.path)
 
 
 class Listing(BaseFileSystem):
     """Unlike fsspec's own, none of these turns an error into "not there"."""
 
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
-        return describe(self._stat(path, kwargs, refresh, complete=True))
+        return self._describe(self._stat(path, kwargs, refresh, complete=True))
 
     def exists(self, path: Any, refresh: bool = False, **kwargs: Any) -> bool:
         return self._find_stat(path, kwargs, refresh) is not None
@@ -68,26 +79,29 @@ class Listing(BaseFileSystem):
     def size(self, path: Any) -> int:
         return self._stat(path).size
 
-    def sizes(self, paths: Sequence[Any]) -> list[int]:
+    def sizes(self, paths: Sequence[Any], batch_size: int | None = None) -> list[int]:
         return list(bulk.map(self.size, paths, 64))
 
     def version(self, path: Any) -> str:
         """The file's version as of now. Give it to `open` as `if_version`."""
         return self._stat(path, refresh=True).version
 
-    def modified(self, path: Any) -> datetime:
-        stat = self._stat(path)
+    def modified(self, path: Any, *, refresh: bool = False, **kwargs: Any) -> datetime:
+        """A directory of an object store has no time, and raises `IsADirectoryError`."""
+        stat = self._stat(path, kwargs, refresh)
         if stat.partial and not stat.is_dir:  # A read's headers round the time to a second.
-            stat = self._stat(path, complete=True)
+            stat = self._stat(path, kwargs, complete=True)
+        if stat.is_dir and stat.mtime_ns is None:
+            raise OSError(EISDIR, "Is a directory, of which the store keeps no time", stat.path)
         return datetime.fromtimestamp((stat.mtime_ns or 0) // 1000 / 1e6, UTC)
 
-    def created(self, path: Any) -> datetime:
+    def created(self, path: Any, **kwargs: Any) -> datetime:
         """When this version was created, or else its modification time."""
-        info = self.info(path)
+        info = self.info(path, **kwargs)
         moment = info.get("created", info.get("ctime"))
         if isinstance(moment, int | float):
             return datetime.fromtimestamp(moment, UTC)
-        return moment if isinstance(moment, datetime) else self.modified(path)
+        return moment if isinstance(moment, datetime) else self.modified(path, **kwargs)
 
     def ukey(self, path: Any) -> str:
         """A hash that changes when the file's content does."""
@@ -109,13 +123,23 @@ class Listing(BaseFileSystem):
         refresh: bool = False,
         **kwargs: Any,
     ) -> list[Any]:
-        _check_listing_options(kwargs)
+        """`max_results` lists only that many entries, and `versions` every kept version."""
+        check_call_options(kwargs)
         self._refresh(path, refresh)
         name, revision, slash, literal = self._location(path)
         if revision:
             return [self.info(path) if detail else literal]
-        found = self._names.ls(name, prefix, slash=slash)
-        return [describe(stat) for stat in found] if detail else _names_or_infos(found, detail)
+        if (delimiter := kwargs.pop("delimiter", "/")) in ("", None):
+            flat = self.find(path, detail=detail, prefix=prefix, **kwargs)
+            return list(flat.values() if detail else flat)
+        if delimiter != "/":
+            warn_caller(f"delimiter={delimiter!r} is ignored: only '/' separates directories")
+        found = self._children(name, detail, kwargs, prefix, slash)
+        return (
+            [self._describe(stat) for stat in found]
+            if detail
+            else self._names_or_infos(found, detail)
+        )
 
     def find(
         self,
@@ -128,12 +152,16 @@ class Listing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         check_depth(maxdepth)
-        _check_listing_options(kwargs)
+        check_call_options(kwargs)
         top = self._location(path)
-        names = self._names.with_folders() if withdirs else self._names
-        found = names.find(top.literal, maxdepth, prefix, top.slash, refresh)
+        if kwargs.get("versions"):
+            found = self._kept_versions().find(top.literal, maxdepth, prefix)
+        else:
+            names = self._names.with_folders() if withdirs else self._names
+            found = names.find(top.literal, maxdepth, prefix, top.slash, refresh)
+            found = self._in_detail(top.literal, found, maxdepth != 1) if detail else found
         wanted = [stat for stat in found if not stat.is_dir or (withdirs and _has_name(stat))]
-        return _names_or_infos(wanted, detail)
+        return self._names_or_infos(wanted[: _limit(kwargs)], detail)
 
     def glob(
         self,
@@ -145,15 +173,22 @@ class Listing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         check_depth(maxdepth)
-        _check_listing_options(kwargs)
+        check_call_options(kwargs)
         pattern, revision, slash, literal = self._location(path)
-        if revision is None and has_wildcard(pattern):
+        if revision is None and kwargs.get("versions"):
+            found = self._kept_versions().glob(pattern, maxdepth)
+        elif revision is None and has_wildcard(pattern):
             names = self._names.with_folders() if slash else self._names
             found = names.glob(pattern, maxdepth, slash, refresh)
-            return _names_or_infos([stat for stat in found if withdirs or not stat.is_dir], detail)
-        if not self.exists(path, refresh):
-            return {} if detail else []
-        return {literal: self.info(path)} if detail else [literal]
+            if detail:
+                root = parent(literal_prefix(pattern))
+                found = self._in_detail(root, found, any(parent(s.path) != root for s in found))
+        elif self.exists(path, refresh):
+            return {literal: self.info(path)} if detail else [literal]
+        else:
+            found = []
+        wanted = [stat for stat in found if withdirs or not stat.is_dir]
+        return self._names_or_infos(wanted[: _limit(kwargs)], detail)
 
     def walk(
         self,
@@ -166,9 +201,10 @@ class Listing(BaseFileSystem):
     ) -> Iterator[tuple[str, Any, Any]]:
         """As fsspec's, but "omit" passes over missing directories only. Links are not entered."""
         check_depth(maxdepth)
+        check_call_options(kwargs)
         top = self._strip_protocol(path)
         try:
-            entries = self._names.ls(top, fresh=bool(kwargs.get("refresh")))
+            entries = self._children(top, detail, kwargs)
         except OSError as error:
             if callable(on_error):
                 on_error(error)
@@ -178,8 +214,8 @@ class Listing(BaseFileSystem):
                 raise
             return
         stats = {below(top, stat.path): stat for stat in entries if stat.is_dir}
-        dirs: Any = {name: describe(stat) for name, stat in stats.items()}
-        files: Any = {below(top, s.path): describe(s) for s in entries if not s.is_dir}
+        dirs: Any = {name: self._describe(stat) for name, stat in stats.items()}
+        files: Any = {below(top, s.path): self._describe(s) for s in entries if not s.is_dir}
         if not detail:
             dirs, files = list(dirs), list(files)
         if topdown:
@@ -204,7 +240,12 @@ class Listing(BaseFileSystem):
         return sum(sizes.values()) if total else sizes
 
     def expand_path(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
+        self,
+        path: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        assume_literal: bool = False,
+        **kwargs: Any,
     ) -> list[str]:
         """As fsspec's, but a name that exists is never read as a pattern."""
         check_depth(maxdepth)
@@ -212,8 +253,13 @@ class Listing(BaseFileSystem):
 
         def expand(given: Any) -> list[str]:
             location = self._location(given)
-            if location.revision or not (recursive or has_wildcard(location.path)):
+            pattern = has_wildcard(location.path) and not assume_literal
+            if location.revision or not (recursive or pattern):
                 return [location.literal]
+            if assume_literal:
+                return [
+                    s.path for s in self._names.find(location.path, maxdepth, "", location.slash)
+                ]
             try:
                 return [s.path for s in self._names.expand(location, recursive, maxdepth).entries]
             except FileNotFoundError:
@@ -233,13 +279,40 @@ class Listing(BaseFileSystem):
         else:
             self._store.forget_all()
 
+    def _children(
+        self, path: str, detail: bool, options: Info, prefix: str = "", slash: bool = False
+    ) -> list[FileStat]:
+        limit = _limit(options)
+        if options.get("versions"):
+            return self._kept_versions().ls(path, prefix)[:limit]
+        found = _first_children(self._names, path, prefix, limit) if limit else []
+        found = (found or self._names.ls(path, prefix, bool(options.get("refresh")), slash))[:limit]
+        return self._in_detail(path, found, False) if detail else found
+
+    def _kept_versions(self) -> KeptVersions:
+        raise UnsupportedError(
+            f"listing versions is unsupported by the {self._store.name!r} backend"
+        )
+
+    def _in_detail(self, path: str, entries: list[FileStat], recursive: bool) -> list[FileStat]:
+        """Add what only a detailed listing of `path` tells."""
+        return entries
+
+    _describe = staticmethod(describe)
+
+    def _names_or_infos(self, found: Sequence[FileStat], detail: bool) -> Any:
+        # Where a file and a directory share a name, the file stands for it.
+        named = {stat.path: stat for stat in reversed(found)}
+        paths = sorted(named)
+        return {path: self._describe(named[path]) for path in paths} if detail else paths
+
     def _describe_version(self, version: Version) -> Info:
         stat = version.stat
         if stat.partial:
             current = self._names.find_file(stat.path, version.revision, complete=True)
             if current and current.version == stat.version:
                 stat = current
-        return describe(stat)
+        return self._describe(stat)
 
     def _refresh(self, path: Any, refresh: bool, options: Info | None = None) -> None:
         if refresh:

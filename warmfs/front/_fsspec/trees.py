@@ -19,7 +19,7 @@ class Trees(BaseFileSystem):
         `marker` stores an empty "name/" object, which shows an empty one to other processes."""
         exist_ok = kwargs.pop("exist_ok", False)
         changes.mkdir(
-            self._names,
+            self._apply_options().visible,
             self._strip_protocol(path),
             parents=create_parents,
             exist_ok=exist_ok,

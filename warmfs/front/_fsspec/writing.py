@@ -10,11 +10,12 @@ from fsspec.core import get_compression
 
 from warmfs._core.storage import writable_path
 from warmfs._core.tree.namespace import bulk
+from warmfs._core.write.file import WriteFile
 from warmfs._core.write.text import TextWriter
 from warmfs.errors import UnsupportedError, changed
 from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import pop_read_condition, write_options
-from warmfs.plugins import WriteRequest
+from warmfs.plugins import Capability, WriteRequest
 
 _WRITE_MODES = {"w": "overwrite", "x": "create", "a": "append"}
 _IN_FLIGHT = 32
@@ -64,6 +65,8 @@ class Writing(BaseFileSystem):
         **kwargs: Any,
     ) -> Any:
         if "r" in mode:
+            if "requester_pays" in kwargs and (fs := self._paying(kwargs.pop("requester_pays"))):
+                return Writing._open(fs, path, mode, **kwargs)
             expected = pop_read_condition(kwargs)
             name, revision = self._locate(path, kwargs)
             if expected is not None:
@@ -76,7 +79,13 @@ class Writing(BaseFileSystem):
         request = self._write_request(path, _WRITE_MODES[mode[0]], kwargs)
         if request.mode == "create":
             self._storage.refuse_existing(request.path)
-        return self._storage.open_writer(request, autocommit, compressor)
+        file = self._storage.open_writer(request, autocommit, compressor)
+        try:
+            self._add_attributes(file, request, kwargs)
+        except BaseException:
+            file.discard()
+            raise
+        return file
 
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
         """`mode` is "overwrite", "create" or "append"."""
@@ -97,10 +106,28 @@ class Writing(BaseFileSystem):
             pass
 
     def touch(self, path: Any, truncate: bool = True, **kwargs: Any) -> None:
-        """Write an empty file. Without `truncate`, one that exists is left as it is."""
+        """Write an empty file. Without `truncate`, one that exists is left as it is.
+
+        On an object store, "name/" makes an empty directory.
+        """
+        name, _, slash, _ = self._location(path)
+        if slash and "/" in name and Capability.MARKERS in self._store.capabilities:
+            self.mkdir(path, marker=True, exist_ok=True, **kwargs)
+            return
         with suppress(*([] if truncate else [FileExistsError])):
             self.pipe_file(path, b"", "overwrite" if truncate else "create", **kwargs)
 
+    def _add_attributes(
+        self, file: WriteFile, request: WriteRequest, keywords: Mapping[str, Any]
+    ) -> None:
+        """Give the engine's handle what fsspec's files have."""
+        file.__dict__.update(fs=self, full_name=self.unstrip_protocol(request.path))
+
+    def _paying(self, requester_pays: Any) -> "Writing | None":
+        """The filesystem that bills as one `open` asks, or None if this one does."""
+        return None
+
     def _write_request(self, path: Any, mode: str, keywords: Mapping[str, Any]) -> WriteRequest:
+        storage = self._apply_options()
         name = writable_path(self._location(path, keywords))
-        return self._storage.write_request(name, write_options(mode, keywords))
+        return storage.write_request(name, write_options(mode, keywords))

@@ -31,7 +31,7 @@ class WrappedFileSystem(WarmFileSystem):
         self.root_marker = wrapped.root_marker
         super().__init__(**options)
 
-    def _connect(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
+    def _make_backend(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
         rest = dict(options)
         key = rest.pop("cache_key")
         switches = {
