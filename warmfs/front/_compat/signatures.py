@@ -67,7 +67,9 @@ def _adapt(cls: Any, name: str, parameters: list[str]) -> Callable[..., Any]:
             return getattr(super(cls, self), name)(*args, **kwargs)
         return method(self, *args, **kwargs)
 
-    vars(adapted)["other_parameters"] = [each.partition("=")[0] for each in parameters]
+    # Tests compare these with the other library.
+    order = [each.partition("=")[0] for each in parameters]
+    vars(adapted).update(other_order=order, other_names=renamed)
     return adapted
 
 
