@@ -20,8 +20,6 @@ PLACES = [1000, MIB + 1001, len(DATA) - 1]
 
 
 class Direct(Collector):
-    report_at = 0
-
     def __init__(self, size=MIB, start=0, stop=4 * MIB):
         super().__init__()
         self.memory = memoryview(bytearray(len(DATA)))
@@ -102,14 +100,6 @@ def test_bytes_before_a_stall_are_reported_and_the_body_goes_on(server, backend,
     assert read(backend, "bucket/k", sink=sink).memory == DATA
 
 
-def test_a_waiting_reader_is_told_as_soon_as_its_bytes_are_there(server, backend, long_steps):
-    sink, resume = Direct(), threading.Event()
-    sink.report_at = MIB
-    server.inject(Fault(hang=resume, hang_after=MIB, times=1))
-    sink.received = lambda count: resume.set()
-    assert read(backend, "bucket/k", sink=sink).memory == DATA
-
-
 @pytest.mark.parametrize("place", PLACES)
 def test_a_cut_body_delivers_what_arrived(server, backend, place):
     sink = Direct()
@@ -172,7 +162,7 @@ def test_a_hedge_shares_the_target(server, backend, place):
 
 def test_an_exception_from_a_report_passes_through(backend):
     sink = Direct()
-    sink.report_at, sink.received = MIB, {}.__getitem__
+    sink.received = {}.__getitem__
     with pytest.raises(KeyError):
         read(backend, "bucket/k", sink=sink)
     assert_let_go(backend, sink)
@@ -180,7 +170,9 @@ def test_an_exception_from_a_report_passes_through(backend):
 
 def test_a_slow_sink_is_not_a_silent_store(server):
     sink = Direct()
-    sink.report_at, sink.received = MIB, lambda count: time.sleep(0.7)
+    resume = threading.Event()
+    server.inject(Fault(hang=resume, hang_after=MIB, times=1))
+    sink.received = lambda count: resume.is_set() or time.sleep(0.7) or resume.set()
     assert read(connect(server, deadline=0.6), "bucket/k", sink=sink).memory == DATA
 
 

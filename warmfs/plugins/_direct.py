@@ -18,24 +18,16 @@ class DirectSink(Sink, Protocol):
         Closing it ends the read quietly.
         """
 
-    @property
-    def report_at(self) -> int:
-        """The file offset that a reader waits for. Read before each step of the transfer.
-
-        `received` is called as soon as the body has reached it. An offset that the body has
-        already reached, such as 0, asks for nothing: reports then come about every 0.1 s, and at
-        the end.
-        """
-
     def received(self, count: int) -> None:
         """This request has brought `count` more bytes for `target`. Exceptions pass through.
 
-        That includes bytes which the target dropped, because of a gap or a hedge.
+        That includes bytes which the target dropped, because of a gap or a hedge. It is called
+        about every 0.1 s, and at the end.
         """
 
     def on_cancel(self, wake: Callable[[], object] | None) -> None:
         """Register `wake`, or with None, unregister it.
 
         Any thread may call `wake`, even late. It never blocks, and makes the request look at
-        `wanted` and `report_at` at once, also while it waits for a connection.
+        `wanted` at once, also while it waits for a connection.
         """

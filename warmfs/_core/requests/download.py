@@ -205,8 +205,6 @@ class _Attempt:
         "request", "target", "wake",
     )  # fmt: skip
 
-    report_at = 0
-
     def __init__(self, download: Download, request: ReadRequest) -> None:
         self._download, self.request = download, request
         self.position = self._seen = self._stop = request.start

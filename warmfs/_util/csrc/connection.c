@@ -53,7 +53,7 @@ typedef struct {
     Py_ssize_t enough;
     bool body_taken;
     Target *target;
-    int64_t offset, report_at;
+    int64_t offset;
 
     char done, sent;
     int code;
@@ -241,9 +241,7 @@ static void perform(Connection *self)
 
 static bool has_news(Connection *self)
 {
-    if (self->target)
-        return self->offset >= self->report_at;
-    return self->held.size > self->enough || awaits_target(self);
+    return !self->target && (self->held.size > self->enough || awaits_target(self));
 }
 
 static void run(Connection *self, double seconds)
@@ -498,21 +496,18 @@ static PyObject *connection_receive(PyObject *object, PyObject *args)
 {
     Connection *self = (Connection *)object;
     PyObject *target;
-    long long offset, report_at;
+    long long offset;
     double seconds;
-    if (!PyArg_ParseTuple(args, "O!LLd:receive", target_type, &target, &offset, &report_at,
-                          &seconds) ||
+    if (!PyArg_ParseTuple(args, "O!Ld:receive", target_type, &target, &offset, &seconds) ||
         check_free(self) < 0 || target_prepare((Target *)target, offset) < 0)
         return NULL;
     if (offset < 0 || !target_store((Target *)target, offset, self->held.data, self->held.size))
         return PyLong_FromLong(0);
     self->offset = offset + self->held.size;
-    self->report_at = report_at > offset ? report_at : INT64_MAX;
     self->body_taken = true;
     discard(&self->held);
     self->target = (Target *)target;
-    if (!has_news(self))
-        run_without_gil(self, seconds);
+    run_without_gil(self, seconds);
     self->target = NULL;
     return PyLong_FromLongLong(self->offset - offset);
 }

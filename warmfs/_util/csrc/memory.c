@@ -44,7 +44,7 @@ PyObject *copy_into(PyObject *Py_UNUSED(module), PyObject *args)
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the buffers differ in size");
 }
 
-/* Owns a bytes object that nobody has seen yet, and lends its memory for writing. Every view
+/* Owns a bytes object that nobody has seen yet, and exports its memory for writing. Every view
  * holds a reference to the draft, so a view that escapes keeps the memory alive. */
 typedef struct {
     PyObject_HEAD

@@ -75,11 +75,11 @@ class Connection(Protocol):
     def take(self) -> bytes:
         """Remove and return what is held."""
 
-    def receive(self, target: Target, offset: int, report_at: int, seconds: float, /) -> int:
+    def receive(self, target: Target, offset: int, seconds: float, /) -> int:
         """As `advance`, but put the body into `target`, beginning with what is held.
 
-        `offset` is the file offset of the first of those bytes. Also return once the body reaches
-        `report_at`, if that is beyond `offset`. Returns how many bytes went to the target.
+        `offset` is the file offset of the first of those bytes. Returns how many bytes went to the
+        target.
         """
 
     def wake(self) -> None:

@@ -109,7 +109,7 @@ class Exchange:
         """Put all of the body into `target`, from the file offset `offset` on."""
         connection = self._connection
         while True:
-            if count := connection.receive(target, offset, sink.report_at, _STEP_SECONDS):
+            if count := connection.receive(target, offset, _STEP_SECONDS):
                 offset += count
                 sink.received(count)
             if target.closed:

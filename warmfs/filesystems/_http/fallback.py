@@ -7,7 +7,6 @@ an `Exception` that a callback raises. So the frequent callbacks are built-in me
 which have no bytecode outside a `try`.
 """
 
-import math
 import os
 import select
 import threading
@@ -212,14 +211,13 @@ class PycurlConnection:
     def take(self) -> bytes:
         return bytes(self._take())
 
-    def receive(self, target: Target, offset: int, report_at: int, seconds: float, /) -> int:
+    def receive(self, target: Target, offset: int, seconds: float, /) -> int:
         stop_at, reached = time.monotonic() + seconds, offset
-        goal = report_at if report_at > offset else math.inf
         while not target.closed:
             body = self._take()
             target.write(reached, body)
             reached += len(body)
-            if reached >= goal or not self._run(stop_at):
+            if not self._run(stop_at):
                 break
         return reached - offset
 
