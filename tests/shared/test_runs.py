@@ -149,8 +149,9 @@ def test_read_ahead_skips_the_blocks_that_the_shared_tier_has(folder):
 
 def test_read_ahead_comes_back_for_skipped_blocks_that_never_arrive(folder):
     source, cache, reader = Memory("a", DATA), process(folder), Stream(ReadAhead(BLOCK))
-    with process(folder).shared.reserve(source.file, MIB, len(DATA), None):
-        read(cache, source, 0, MIB, reader)
+    process(folder).shared.reserve(
+        source.file, MIB, len(DATA), None, lambda: read(cache, source, 0, MIB, reader)
+    )
     assert source.fetched == MIB
     assert read(cache, source, MIB, MIB, reader) == DATA[MIB : 2 * MIB]
     read(cache, source, 2 * MIB, MIB, reader)

@@ -220,9 +220,7 @@ def test_a_process_stopped_inside_the_usage_file_costs_only_caching(server, fs, 
         import sys
         from warmfs.cache._shared.folder import Folder
         folder = Folder(sys.argv[1])
-        with folder.locks.claim(0, int(sys.argv[2])):
-            print("held", flush=True)
-            input()
+        folder.locks.hold(0, int(sys.argv[2]), lambda _: (print("held", flush=True), input()))
         """,
         folder,
         SHARDS,
@@ -236,16 +234,17 @@ def test_a_process_stopped_inside_the_usage_file_costs_only_caching(server, fs, 
 
 def test_clear_outwaits_a_shard_that_caching_would_pass_over(fs, folder, monkeypatch):
     fs.cat_file("bucket/a")
-    claim, busy = Locks.claim, set(range(0, SHARDS, 8))
+    claim, busy = Locks._acquire, set(range(0, SHARDS, 8))
 
-    def stuck_once(self, shard):
+    def stuck_once(self, wanted):
+        shard = wanted.first
         return (
             busy.remove(shard) or Holder(shard, shard + 1, 0)
             if shard in busy
-            else claim(self, shard)
+            else claim(self, wanted)
         )
 
-    monkeypatch.setattr(Locks, "claim", stuck_once)
+    monkeypatch.setattr(Locks, "_acquire", stuck_once)
     monkeypatch.setattr(Holder, "stuck", True)
     warmfs.clear_cache(shared=True)
     assert (busy, blocks_in(folder)) == (set(), [])

@@ -132,16 +132,15 @@ def test_a_stopped_holder_is_waited_for_once_and_not_for_each_file_or_by_each_pr
 
 def test_a_slow_first_read_keeps_others_from_asking(tier, others):
     work = """
-with tier.exclusive(source.file):
-    source.fetch(tier.publisher(source, 0, source.size, receiver_for(source, 0, source.size)[0]))
+receiver = receiver_for(source, 0, source.size)[0]
+tier.exclusive(source.file, lambda: source.fetch(tier.publisher(source, 0, source.size, receiver)))
 """
     others.start("a", work)
-    with tier.exclusive("a"):
-        assert others.working == []
+    assert tier.exclusive("a", lambda: list(others.working)) == []
 
 
 def test_a_holder_of_a_shard_that_lost_the_processor_costs_no_block(tier, others):
-    others.start("a", f"with tier._locks().claim(0, {SHARDS}): step(), step(), step()")
+    others.start("a", f"tier._locks().hold(0, {SHARDS}, lambda _: (step(), step(), step()))")
     assert [downloaded(tier, "b"), downloaded(tier, "b")] == [len(DATA), 0]
 
 
@@ -149,13 +148,16 @@ def test_locks_survive_another_tier_on_the_same_folder(tier):
     probe = """
         import sys
         from warmfs.cache._shared import SharedTier
-        with SharedTier(sys.argv[1], 1 << 30, 4096, True).reserve("a", 0, 1, None) as free:
-            print(free)
+        tier = SharedTier(sys.argv[1], 1 << 30, 4096, True)
+        print(bool(tier.reserve("a", 0, 1, None, lambda: True)))
     """
-    with tier.reserve("a", 0, 1, None):
+
+    def request():
         SharedTier(tier.path, 1 << 20, BLOCK, False)  # As `configure` makes and drops them.
         gc.collect()
-        assert run_script(probe, tier.path) == "False\n"
+        return run_script(probe, tier.path)
+
+    assert tier.reserve("a", 0, 1, None, request) == "False\n"
     assert run_script(probe, tier.path) == "True\n"
 
 

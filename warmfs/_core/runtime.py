@@ -19,7 +19,7 @@ from warmfs._util.fork import reset_after_fork
 from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import ExpiringCache
-from warmfs.cache._shared import SharedTier, default_folder, warn_of_shortage
+from warmfs.cache._shared import SharedTier, default_folder, measure, warn_of_shortage
 from warmfs.cache._table import BlockTable
 
 # With the shared tier on, a process keeps only the bytes that are on their way to its readers.
@@ -129,7 +129,7 @@ def _with_locks(work: Callable[[], object]) -> None:
     """Run work that takes a cache's locks. A re-entered call leaves it to another thread."""
     if is_reentered():
         with suppress(RuntimeError):  # The interpreter is exiting.
-            _thread.start_new_thread(work, ())
+            _thread.start_new_thread(entry_point(work), ())
     else:
         work()
 
@@ -258,6 +258,9 @@ def clear_cache(*, shared: bool = False) -> None:
 @entry_point
 def shared_usage() -> tuple[str, int]:
     """The shared folder and the bytes in it, whether or not this process uses it."""
+    if is_reentered():
+        path = runtime.caches.settings.shared_dir or default_folder()
+        return path, measure(path)
     tier = _shared_tier(runtime.caches)
     return tier.path, tier.size()
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -339,26 +339,40 @@ class Store:
             self.counters.stat_misses += 1
             asked = time.time()
             entry = StatEntry(ask(None), asked, opening)
-        else:
-            max_age, key = flight.lifetime, self._record_key(path, revision, self.identity)
-            # One process asks the store, and the others then find its record.
-            with shared.exclusive(self.file_key(path)) if max_age else nullcontext():
-                record = shared.get_record(key)
-                earlier, now = records.decode(path, record) if record else None, time.time()
-                stamp = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
-                if (
-                    earlier
-                    and 0 <= now - earlier.asked < max_age
-                    and stamp[1] < earlier.asked
-                    and suffices(earlier)
-                ):
-                    self.counters.stat_hits += 1
-                    flight.began -= now - earlier.asked
-                    flight.generation = stamp[0]  # The last change that it is known to follow.
-                    return earlier
-                self.counters.stat_misses += 1
-                entry = StatEntry(ask(earlier), now, opening)
-                self._publish(shared, key, path, entry)
+            self.note_current(entry.stat, revision)
+            return entry
+        load = partial(self._load_record, shared, flight, path, revision, suffices, ask, opening)
+        # One process asks the store, and the others then find its record.
+        return shared.exclusive(self.file_key(path), load) if flight.lifetime else load()
+
+    def _load_record(
+        self,
+        shared: SharedTier,
+        flight: Entry[StatEntry],
+        path: str,
+        revision: str | None,
+        suffices: Suffices,
+        ask: Ask,
+        opening: bool,
+    ) -> StatEntry:
+        """The shared tier's record if it will do, and otherwise the store's answer."""
+        key = self._record_key(path, revision, self.identity)
+        record = shared.get_record(key)
+        earlier, now = records.decode(path, record) if record else None, time.time()
+        stamp = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
+        if (
+            earlier
+            and 0 <= now - earlier.asked < flight.lifetime
+            and stamp[1] < earlier.asked
+            and suffices(earlier)
+        ):
+            self.counters.stat_hits += 1
+            flight.began -= now - earlier.asked
+            flight.generation = stamp[0]  # The last change that it is known to follow.
+            return earlier
+        self.counters.stat_misses += 1
+        entry = StatEntry(ask(earlier), now, opening)
+        self._publish(shared, key, path, entry)
         self.note_current(entry.stat, revision)
         return entry
 

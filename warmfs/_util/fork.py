@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import weakref
+from functools import partial
 from types import FrameType
 from typing import Protocol
 
@@ -17,17 +18,22 @@ class _Resettable(Protocol):
         """Replace locks and forget work in flight: its threads do not exist in the child."""
 
 
-# Keyed by id, since some members are unhashable or compare by value.
-_members: "weakref.WeakValueDictionary[int, _Resettable]" = weakref.WeakValueDictionary()
+# Keyed by id, since some members are unhashable or compare by value. A `WeakValueDictionary` would
+# run Python code when a member is freed, and a `KeyboardInterrupt` that lands there is lost.
+_members: dict[int, weakref.ref[_Resettable]] = {}
 
 
 def reset_after_fork(member: _Resettable) -> None:
     """Call `member._after_fork()` in every forked child, for as long as `member` lives."""
-    _members[id(member)] = member
+    _members[id(member)] = weakref.ref(member, partial(_members.pop, id(member)))
+
+
+def _live_members() -> list[_Resettable]:
+    return [member for ref in _members.copy().values() if (member := ref()) is not None]
 
 
 def _reset_members() -> None:
-    for member in list(_members.values()):
+    for member in _live_members():
         member._after_fork()
 
 

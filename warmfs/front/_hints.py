@@ -1,9 +1,10 @@
 """Telling warmfs what will be read: `prefetch`, and an iterator over many files."""
 
+import math
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
@@ -14,7 +15,9 @@ from warmfs._core.read.version import Version
 from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
 from warmfs._settings import MIB
+from warmfs._util.latch import Latch
 from warmfs._util.pool import Pool, Task
+from warmfs._util.reentry import calls
 from warmfs.cache._arena import weight
 from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._shared import PREFETCH_SHARE, footprint, most_within
@@ -61,12 +64,15 @@ class Prefetch:
 
     def __init__(self, targets: Iterable[Target], options: Mapping[str, Any] | None) -> None:
         self._resolve = _Resolver(options)
-        self._future: Future[int] = Future()
+        self._endings: list[bool] = []
+        """Whether it was cancelled. If that races with its completion, the first entry counts."""
+        self._ended = Latch()
+        self._awaiting: list[Callable[[], object]] = []
+        self._depth = calls.depth
         self._pid = os.getpid()
         self._streams: set[Stream] = set()
         self._errors: list[Exception] = []
         self._cached = 0
-        self._future.add_done_callback(self._close_streams)
         _coordinators.start(lambda: self._run(targets))
 
     @property
@@ -79,23 +85,60 @@ class Prefetch:
 
         Raises `TimeoutError`, `CancelledError`, or the error of the first file that failed.
         """
-        if self._pid != os.getpid() and not self._future.done():
-            raise CancelledError("the prefetch stayed with the parent process")
-        return self._future.result(timeout)
+        if not self._endings:
+            if self._pid != os.getpid():
+                raise CancelledError("the prefetch stayed with the parent process")
+            if timeout is None and calls.depth > self._depth:
+                raise RuntimeError(
+                    "a signal handler or a finaliser needs a timeout to wait for this prefetch, "
+                    "which may itself be waiting for the warmfs call that was interrupted"
+                )
+            if not self._ended.wait(math.inf if timeout is None else timeout):
+                raise TimeoutError
+        if self._endings[0]:
+            raise CancelledError
+        if self._errors:
+            raise self._errors[0]
+        return self._cached
 
     def done(self) -> bool:
-        return self._future.done() or self._pid != os.getpid()
+        return bool(self._endings) or self._pid != os.getpid()
 
     def cancel(self) -> bool:
         """Stop, keeping what has arrived. Returns False if it had already finished."""
-        return self._pid == os.getpid() and self._future.cancel()
+        return self._pid == os.getpid() and self._end(cancelled=True)
 
     def __await__(self) -> Generator[Any, None, int]:
         import asyncio
 
         if self.done():
             return self.wait()
-        return (yield from asyncio.wrap_future(self._future).__await__())
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(ended.set)
+
+        self._awaiting.append(wake)
+        try:
+            if not self._endings:
+                yield from ended.wait().__await__()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        if self._endings[0]:
+            raise asyncio.CancelledError
+        return self.wait()
+
+    def _end(self, cancelled: bool) -> bool:
+        """Returns whether it counts as cancelled."""
+        self._endings.append(cancelled)
+        for stream in list(self._streams):
+            stream.close()
+        self._ended.set()
+        for wake in list(self._awaiting):
+            wake()
+        return self._endings[0]
 
     def _run(self, targets: Iterable[Target]) -> None:
         try:
@@ -103,11 +146,7 @@ class Prefetch:
                 self._cached += size
         except Exception as error:
             self._errors.append(error)
-        with suppress(InvalidStateError):  # It was cancelled.
-            if self._errors:
-                self._future.set_exception(self._errors[0])
-            else:
-                self._future.set_result(self._cached)
+        self._end(cancelled=False)
 
     def _within_budget(self, targets: Iterable[Target]) -> Iterator[Range]:
         # More would only push out the first files, which are the ones needed first.
@@ -118,7 +157,7 @@ class Prefetch:
         ahead = (settings.max_bytes - room) // max(block, 1)
         with closing(_openers.map(self._open, targets, min(ahead, _FILES_IN_FLIGHT))) as opened:
             for version, start, stop, *_ in filter(None, opened):
-                if room <= 0 or self._future.done():
+                if room <= 0 or self._endings:
                     return
                 cost = footprint(stop - start, block) if shared else weight(stop - start)
                 if cost > room:
@@ -130,7 +169,8 @@ class Prefetch:
         url, start, end = target if isinstance(target, tuple) else (target, None, None)
         try:
             store, path, revision = self._resolve(url)
-            if self._future.done() or not store.blocks.enabled:
+            # A re-entered call passes the cache by, so it has nothing to bring there.
+            if self._endings or self._depth or not store.blocks.enabled:
                 return None
             first = None if (start or 0) < 0 else (start or 0) + 1
             bounds = first_read((start, first))
@@ -146,7 +186,7 @@ class Prefetch:
         stream = Stream()
         self._streams.add(stream)
         try:
-            if not self._future.done():
+            if not self._endings:
                 version.store.blocks.read_ranges([target], stream)
                 return stop - start
         except Exception as error:
@@ -155,10 +195,6 @@ class Prefetch:
             stream.close()
             self._streams.discard(stream)
         return 0
-
-    def _close_streams(self, future: "Future[int]") -> None:
-        for stream in list(self._streams):
-            stream.close()
 
 
 def prefetch(

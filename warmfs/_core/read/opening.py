@@ -5,6 +5,7 @@ round trip, and for a small file it is the whole job.
 """
 
 from errno import EISDIR
+from functools import partial
 
 from warmfs._core.read.verify import SmallFile
 from warmfs._core.read.version import Version
@@ -106,9 +107,9 @@ class Opening:
             if not blocks.shared:
                 return store.waiting(self._read_first, stop)
             likely = Version(store, earlier.stat) if earlier else None
-            with blocks.shared.reserve(file, start, stop, likely) as free:
-                if free:
-                    return store.waiting(self._read_first, stop)
+            read = partial(store.waiting, self._read_first, stop)
+            if stat := blocks.shared.reserve(file, start, stop, likely, read):
+                return stat
         return store.request(store.backend.stat, self._path, self._revision)
 
     def _read_first(self, stop: int) -> FileStat:

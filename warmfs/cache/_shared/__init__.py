@@ -3,7 +3,7 @@
 from warmfs.cache._shared.files import footprint, most_within
 from warmfs.cache._shared.folder import default_folder
 from warmfs.cache._shared.publisher import Publisher
-from warmfs.cache._shared.quota import PREFETCH_SHARE
+from warmfs.cache._shared.quota import PREFETCH_SHARE, measure
 from warmfs.cache._shared.store import warn_of_shortage
 from warmfs.cache._shared.tier import SharedSource, SharedTier
 
@@ -14,6 +14,7 @@ __all__ = [
     "SharedTier",
     "default_folder",
     "footprint",
+    "measure",
     "most_within",
     "warn_of_shortage",
 ]

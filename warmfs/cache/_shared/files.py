@@ -9,14 +9,18 @@ import hashlib
 import os
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import TypeVar
 
 from warmfs._util.checksums import crc32c
+from warmfs._util.descriptor import with_open
 from warmfs.cache._shared.locks import NUMBER_BITS
 from warmfs.cache._shared.pages import HUGE_PAGE, HugePages
 from warmfs.cache._shared.quota import PROBATIONARY, PROTECTED, SHARDS, Name, Quota, weight
+
+T = TypeVar("T")
 
 # Every published file has this modification time, so any later write shows.
 _SEAL_NS = 1_000_000_000 * 10**9
@@ -66,12 +70,15 @@ def write(
     crcs = [crc32c(data[at : at + block_size]) for at in range(0, len(data), block_size)]
     trailer = _trailer(len(crcs)).pack(name.number, time.time(), *crcs)
     size = len(data) + len(trailer)
-    with quota.create(name, size, keep, pool) as descriptor:
+
+    def fill(descriptor: int) -> None:
         if len(data) >= HUGE_PAGE and quota.folder.in_memory:
             _huge_pages.request(descriptor)
         if os.pwritev(descriptor, [data, trailer], 0) != size:
             raise OSError("the volume is full")
         os.utime(descriptor, ns=(time.time_ns(), _SEAL_NS))
+
+    quota.create(name, size, keep, pool, fill)
 
 
 def remove(quota: Quota, name: Name) -> None:
@@ -85,45 +92,50 @@ def write_record(quota: Quota, name: Name, record: bytes) -> None:
 
 
 def read_record(quota: Quota, name: Name) -> bytes | None:
-    entry = Entry.open(quota, name)
-    if entry is None:
-        return None
-    with entry:
+    def read(entry: Entry) -> bytes | None:
         record = memoryview(bytearray(min(max(entry.length - _trailer(1).size, 1), _MAX_RECORD)))
         return record.tobytes() if entry.read(len(record), _MAX_RECORD, 0, record) else None
+
+    return with_entry(quota, name, _SEARCH, read)
 
 
 def peek(quota: Quota, name: Name, length: int, offset: int, size: int) -> bytes | None:
     """Part of a protected file in memory, with `length` bytes of content. None at any doubt."""
+
+    def read(descriptor: int) -> bytes | None:
+        number = int.from_bytes(os.pread(descriptor, 8, length), "little")
+        if number != name.number or os.fstat(descriptor).st_mtime_ns != _SEAL_NS:
+            return None
+        data = os.pread(descriptor, size, offset)
+        os.utime(descriptor, ns=(time.time_ns(), _SEAL_NS))
+        return data if len(data) == size else None
+
     try:
-        descriptor = os.open(name.path(PROTECTED), os.O_RDONLY, dir_fd=quota.folder.root)
-        try:
-            number = int.from_bytes(os.pread(descriptor, 8, length), "little")
-            if number != name.number or os.fstat(descriptor).st_mtime_ns != _SEAL_NS:
-                return None
-            data = os.pread(descriptor, size, offset)
-            os.utime(descriptor, ns=(time.time_ns(), _SEAL_NS))
-            return data if len(data) == size else None
-        finally:
-            os.close(descriptor)
+        return with_open(name.path(PROTECTED), os.O_RDONLY, quota.folder.root, read)
     except OSError:
         return None
+
+
+def with_entry(
+    quota: Quota, name: Name, pools: Sequence[int], work: Callable[["Entry"], T]
+) -> T | None:
+    """Call `work` with the file from the first of `pools` that has it. None if none has."""
+
+    def use(descriptor: int) -> T:
+        return work(Entry(quota, name, pool, descriptor))
+
+    for pool in pools:
+        try:
+            return with_open(name.path(pool), os.O_RDONLY, quota.folder.root, use)
+        except FileNotFoundError:
+            continue
+    return None
 
 
 class Entry:
     """An open file."""
 
     __slots__ = ("_descriptor", "_name", "_pool", "_quota", "_sealed", "length")
-
-    @classmethod
-    def open(cls, quota: Quota, name: Name, pools: Sequence[int] = _SEARCH) -> "Entry | None":
-        for pool in pools:
-            try:
-                descriptor = os.open(name.path(pool), os.O_RDONLY, dir_fd=quota.folder.root)
-            except FileNotFoundError:
-                continue
-            return cls(quota, name, pool, descriptor)
-        return None
 
     def __init__(self, quota: Quota, name: Name, pool: int, descriptor: int) -> None:
         self._quota, self._name, self._pool, self._descriptor = quota, name, pool, descriptor
@@ -132,12 +144,6 @@ class Entry:
         # Memory does not outlive a crash, so there the seal is proof enough. A disk may have
         # kept the name and lost the content.
         self._sealed = status.st_mtime_ns == _SEAL_NS and quota.folder.in_memory
-
-    def __enter__(self) -> "Entry":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        os.close(self._descriptor)
 
     def read(
         self, size: int, block_size: int, offset: int, out: memoryview, max_age: float = 0

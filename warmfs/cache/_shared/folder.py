@@ -12,6 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 
+from warmfs._util.descriptor import open_until_garbage
 from warmfs._util.fork import reset_after_fork
 from warmfs.cache._shared.locks import Locks
 from warmfs.errors import UnsupportedError
@@ -37,7 +38,7 @@ def _open_private(name: str, label: str, parent: int | None, others_may: int) ->
     except FileExistsError:
         if stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
             raise PermissionError(f"shared_dir: {label!r} is a symbolic link") from None
-    descriptor = os.open(name, _DIRECTORY, dir_fd=parent)
+    descriptor = open_until_garbage(name, _DIRECTORY, parent)
     status = os.fstat(descriptor)
     if status.st_uid != os.geteuid():
         problem = f"belongs to another user (uid {status.st_uid})"
@@ -45,7 +46,7 @@ def _open_private(name: str, label: str, parent: int | None, others_may: int) ->
         problem = "is open to other users"
     else:
         return descriptor
-    os.close(descriptor)
+    del descriptor  # The traceback would keep it open.
     raise PermissionError(f"shared_dir: {label!r} {problem}")
 
 
@@ -62,8 +63,7 @@ class _UsageFiles:
     """Tiers on one folder share its usage file, as those before and after a `configure` do."""
 
     def __init__(self) -> None:
-        self._open: weakref.WeakValueDictionary[tuple[int, int], Locks]
-        self._open = weakref.WeakValueDictionary()
+        self._open: dict[tuple[int, int], weakref.ref[Locks]] = {}
         self._after_fork()
         reset_after_fork(self)
 
@@ -72,13 +72,21 @@ class _UsageFiles:
 
     def open(self, root: int) -> Locks:
         with self._lock:
+            # A weak dictionary would tidy up in a callback, in which an interrupt is lost.
+            self._open = {key: ref for key, ref in self._open.items() if ref()}
             with suppress(FileNotFoundError, KeyError):
                 status = os.lstat("usage", dir_fd=root)
-                return self._open[status.st_dev, status.st_ino]
+                if known := self._open[status.st_dev, status.st_ino]():
+                    return known
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-            locks = Locks(os.open("usage", flags, 0o600, dir_fd=root))
-            status = os.fstat(locks.descriptor)
-            self._open[status.st_dev, status.st_ino] = locks
+            locks = Locks()
+            try:
+                locks.descriptor = open_until_garbage("usage", flags, root)
+                status = os.fstat(locks.descriptor)
+                self._open[status.st_dev, status.st_ino] = weakref.ref(locks)
+            except BaseException:
+                locks.descriptor = -1  # Closed later, with the traceback, it would drop our locks.
+                raise
             return locks
 
 
@@ -92,8 +100,6 @@ class Folder:
     without record locks.
     """
 
-    root = -1
-
     def __init__(self, path: str) -> None:
         try:
             import fcntl  # noqa: F401
@@ -102,21 +108,13 @@ class Folder:
                 "the shared cache needs POSIX file locks, which this platform lacks: leave "
                 "shared off"
             ) from None
-        self._close = os.close
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # The user's own folder keeps its mode: what we store lies one level down.
         top = _open_private(path, path, None, others_may=0o077)
-        try:
-            self.root = _open_private(LAYOUT, os.path.join(path, LAYOUT), top, others_may=0)
-        finally:
-            os.close(top)
+        self.root = _open_private(LAYOUT, os.path.join(path, LAYOUT), top, others_may=0)
         self.locks = _usage_files.open(self.root)
         self.usage_file = self.locks.descriptor
         self.in_memory = _is_in_memory(os.fstat(self.root).st_dev)
-
-    def __del__(self) -> None:
-        if self.root >= 0:
-            self._close(self.root)
 
     @property
     def deleted(self) -> bool:

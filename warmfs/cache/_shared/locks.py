@@ -10,15 +10,20 @@ to whoever is refused. So one look tells a slow holder from a stuck one, and nob
 whom it has waited for.
 """
 
-import os
 import struct
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from itertools import repeat
+from typing import NamedTuple, TypeVar
 
+from warmfs._util.descriptor import clean_up_after
 from warmfs._util.fork import reset_after_fork
+
+T = TypeVar("T")
 
 NUMBER_BITS = 46
 
@@ -56,19 +61,18 @@ class Holder(NamedTuple):
         return min(idle, _TICKS - idle) > IDLE_TIMEOUT_SECONDS * _TICKS_PER_SECOND
 
 
-class Claim:
-    """A lock of this process. Leaving its `with` block releases it."""
+class LockingError(OSError):
+    """The folder's files cannot be locked."""
 
-    __slots__ = ("_locks", "first", "stop", "tick")
+
+class Claim:
+    """A lock of this process."""
+
+    __slots__ = ("_locks", "first", "releasing", "stop", "tick")
 
     def __init__(self, locks: "Locks", first: int, stop: int) -> None:
         self._locks, self.first, self.stop, self.tick = locks, first, stop, _now()
-
-    def __enter__(self) -> "Claim":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._locks._release(self)
+        self.releasing = False
 
     def heartbeat(self) -> None:
         """Show progress. Any thread may call this, often, and also after the release."""
@@ -82,16 +86,15 @@ class Locks:
     Closing any descriptor of a file drops all of the process's locks on it.
     """
 
-    def __init__(self, descriptor: int) -> None:
-        """Takes over the usage file's descriptor."""
+    descriptor: int
+    """Of the usage file. Whoever makes the object sets it."""
+
+    def __init__(self) -> None:
         import fcntl
 
-        self.descriptor, self._close, self._fcntl = descriptor, os.close, fcntl
+        self._fcntl = fcntl
         self._after_fork()
         reset_after_fork(self)
-
-    def __del__(self) -> None:
-        self._close(self.descriptor)
 
     def _after_fork(self) -> None:
         # Record locks belong to the process, so its threads need their own account of them.
@@ -107,32 +110,38 @@ class Locks:
             return Holder(own.first, own.stop, own.tick)
         return self._find_holder(number, number + 1)
 
-    def claim(self, first: int, count: int = 1) -> Claim | Holder:
-        """Lock as many of these numbers as are free in a row, or else say who holds the first."""
-        stop = first + count
-        while True:
-            got = self._try(first, stop)
-            if isinstance(got, Claim) or (got and got.first <= first):
-                return got
-            if got:
-                stop = got.first
+    def hold(self, first: int, count: int, work: Callable[[Claim | Holder], T]) -> T:
+        """Call `work` with a lock on as many of these numbers as are free in a row.
 
-    def _try(self, first: int, stop: int) -> Claim | Holder | None:
+        If the first is taken, `work` is told who holds it. This is no context manager, because an
+        interrupt can come between `__enter__` or `__exit__` and the block that they guard.
+        """
+        claim = Claim(self, first, first + count)
+        return clean_up_after(lambda: work(self._acquire(claim)), partial(self._release, claim))
+
+    def _acquire(self, claim: Claim) -> Claim | Holder:
+        try:
+            while (got := self._try(claim)) is not claim:
+                if got and got.first <= claim.first:
+                    return got
+                if got:
+                    claim.stop = got.first
+        except OSError as error:
+            raise LockingError(*error.args) from error
+        return claim
+
+    def _try(self, claim: Claim) -> Claim | Holder | None:
         """None if the lock that was in the way has gone."""
-        claim, numbers = Claim(self, first, stop), range(first, stop)
+        first, stop = claim.first, claim.stop
         with self._lock:
-            if other := next(filter(None, map(self._own.get, numbers)), None):
+            if other := next(filter(None, map(self._own.get, range(first, stop))), None):
                 return Holder(other.first, other.stop, other.tick)
-            self._own.update(dict.fromkeys(numbers, claim))
+            self._own.update(dict.fromkeys(range(first, stop), claim))
         try:
             self._take(first * _SPAN, (stop - 1) * _SPAN + claim.tick + 1)
         except (BlockingIOError, PermissionError):
             self._forget(claim)
             return self._find_holder(first, stop)
-        except BaseException:
-            with suppress(OSError):
-                self._release(claim)
-            raise
         return claim
 
     def _find_holder(self, first: int, stop: int) -> Holder | None:
@@ -150,7 +159,7 @@ class Locks:
 
     def _restamp(self, claim: Claim) -> None:
         with self._lock, suppress(OSError):
-            if self._own.get(claim.first) is claim:
+            if self._own.get(claim.first) is claim and not claim.releasing:
                 base, before, claim.tick = (claim.stop - 1) * _SPAN, claim.tick, _now()
                 if claim.tick < before:
                     self._drop(base + claim.tick + 1, base + _SPAN)
@@ -158,21 +167,20 @@ class Locks:
                     self._take(base, base + claim.tick + 1)
 
     def _release(self, claim: Claim) -> None:
+        """May be called again."""
+        if self._own.get(claim.first) is not claim:
+            return  # It was never taken, is released, or has stayed with the parent process.
+        # It stays on record until the file lock is released, so that no thread claims this range.
         with self._lock:
-            if self._own.get(claim.first) is not claim:
-                return  # It stayed with the parent process.
-            # Leave a placeholder until the file lock is released, so that no thread claims this
-            # range and late heartbeats are ignored.
-            self._own[claim.first] = Claim(self, claim.first, claim.stop)
-        try:
+            claim.releasing = True  # Late heartbeats are ignored.
+        with suppress(OSError):  # Where it could not be taken, it cannot be released.
             self._drop(claim.first * _SPAN, claim.stop * _SPAN)
-        finally:
-            self._forget(claim)
+        self._forget(claim)
 
     def _forget(self, claim: Claim) -> None:
+        # In one call, so that an interrupt cannot leave some of its numbers taken.
         with self._lock:
-            for number in range(claim.first, claim.stop):
-                self._own.pop(number, None)
+            list(map(self._own.pop, range(claim.first, claim.stop), repeat(None)))
 
     def _take(self, start: int, stop: int) -> None:
         fcntl = self._fcntl

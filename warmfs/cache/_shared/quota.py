@@ -14,14 +14,18 @@ import os
 import struct
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeVar
 
+from warmfs._util.descriptor import with_open
 from warmfs.cache._policies import admission as policy
-from warmfs.cache._shared.folder import Folder
+from warmfs.cache._shared.folder import LAYOUT, Folder
 from warmfs.cache._shared.history import HISTORY_FRACTION, History
-from warmfs.cache._shared.locks import Claim
+from warmfs.cache._shared.locks import Claim, Holder
+
+T = TypeVar("T")
 
 PROTECTED, PROBATIONARY = 0, 1
 POOLS = ("protected", "probationary")
@@ -64,6 +68,17 @@ class _Victim(NamedTuple):
 
 def weight(size: int) -> int:
     return max(-(-size // _PAGE), 1) * _PAGE
+
+
+def measure(path: str) -> int:
+    """The bytes that the shared folder at `path` holds, counted without its locks."""
+    total = 0
+    for pool in POOLS:
+        for shard, _, names in os.walk(os.path.join(path, LAYOUT, pool)):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    total += weight(os.lstat(os.path.join(shard, name)).st_size)
+    return total
 
 
 class Quota:
@@ -109,9 +124,10 @@ class Quota:
                 time.sleep(0.01)
         os.ftruncate(self.folder.usage_file, _COUNTS_SIZE)
 
-    @contextmanager
-    def create(self, name: Name, size: int, keep: bool, pool: int | None = None) -> Iterator[int]:
-        """Give a descriptor to write `size` bytes to, and publish the file if that succeeds.
+    def create(
+        self, name: Name, size: int, keep: bool, pool: int | None, fill: Callable[[int], object]
+    ) -> None:
+        """Call `fill` with a descriptor to write `size` bytes to, and then publish the file.
 
         A file that replaces another is given that one's `pool`.
         """
@@ -121,40 +137,46 @@ class Quota:
         root, path = self.folder.root, name.path(pool)
         # One that is orphaned by a kill is counted, and evicted, like any other file.
         draft = f"{path}.{os.urandom(6).hex()}"
-        descriptor = -1
+
+        def make_draft(claim: Claim) -> None:
+            self._add(pool, name.shard, weight(size))
+            try:
+                self._make_file(draft, size)
+            except FileNotFoundError:
+                self._make_parents(draft)
+                self._make_file(draft, size)
+
+        def publish(claim: Claim) -> None:
+            self._unlink(pool, name.shard, path)
+            os.rename(draft, path, src_dir_fd=root, dst_dir_fd=root)
+
         try:
-            with self._locked(name.shard):
-                self._add(pool, name.shard, weight(size))
-                descriptor = self._open_new(draft)
-                os.ftruncate(descriptor, size)
+            self._with_lock(name.shard, make_draft)
             self._evict_down_to(budget, draft)
-            yield descriptor
-            with self._locked(name.shard):
-                self._unlink(pool, name.shard, path)
-                os.rename(draft, path, src_dir_fd=root, dst_dir_fd=root)
+            with_open(draft, os.O_RDWR, root, fill)
+            self._with_lock(name.shard, publish)
         except BaseException:
             with suppress(OSError):
                 self.remove(pool, name.shard, draft)
             raise
-        finally:
-            if descriptor >= 0:
-                os.close(descriptor)
 
     def remove(self, pool: int, shard: int, path: str) -> bool:
-        with self._locked(shard):
-            return self._unlink(pool, shard, path)
+        return self._with_lock(shard, lambda _: self._unlink(pool, shard, path))
 
     def promote(self, name: Name, size: int) -> None:
         """Move a probationary file to the protected pool."""
         self._choose_pool(name, weight(size), self.budget(), keep=True)
         root = self.folder.root
-        with self._locked(name.shard):
+
+        def move(claim: Claim) -> None:
             self._add(PROTECTED, name.shard, weight(size))
             self._make_parents(name.path(PROTECTED))
             os.rename(
                 name.path(PROBATIONARY), name.path(PROTECTED), src_dir_fd=root, dst_dir_fd=root
             )
             self._add(PROBATIONARY, name.shard, -weight(size))
+
+        self._with_lock(name.shard, move)
 
     def budget(self, size: int = 0) -> int:
         """What the folder may hold. Reports a shortage if the volume cannot spare `size` bytes."""
@@ -237,22 +259,23 @@ class Quota:
     def _scan(self, pool: int, shard: int) -> list[_Victim]:
         """List a shard, and correct its count."""
         directory = f"{POOLS[pool]}/{_SHARD_NAMES[shard]}"
-        found, total = [], 0
-        with self._locked(shard) as claim:
+        found, weights = list[_Victim](), list[int]()
+
+        def look(claim: Claim, descriptor: int) -> None:
+            for entry in os.listdir(descriptor):
+                claim.heartbeat()
+                with suppress(FileNotFoundError):
+                    status = os.lstat(entry, dir_fd=descriptor)
+                    weights.append(weight(status.st_size))
+                    found.append(_Victim(status.st_atime_ns, shard, f"{directory}/{entry}"))
+
+        def count(claim: Claim) -> None:
             with suppress(FileNotFoundError):
-                descriptor = os.open(directory, os.O_RDONLY, dir_fd=self.folder.root)
-                try:
-                    for entry in os.listdir(descriptor):
-                        claim.heartbeat()
-                        with suppress(FileNotFoundError):
-                            status = os.lstat(entry, dir_fd=descriptor)
-                            total += weight(status.st_size)
-                            found.append(_Victim(status.st_atime_ns, shard, f"{directory}/{entry}"))
-                finally:
-                    os.close(descriptor)
-            os.pwrite(
-                self.folder.usage_file, _COUNT.pack(total), (pool * SHARDS + shard) * _COUNT.size
-            )
+                with_open(directory, os.O_RDONLY, self.folder.root, partial(look, claim))
+            offset = (pool * SHARDS + shard) * _COUNT.size
+            os.pwrite(self.folder.usage_file, _COUNT.pack(sum(weights)), offset)
+
+        self._with_lock(shard, count)
         return found
 
     def _unlink(self, pool: int, shard: int, path: str) -> bool:
@@ -264,13 +287,9 @@ class Quota:
         self._add(pool, shard, -weight(size))
         return True
 
-    def _open_new(self, path: str) -> int:
+    def _make_file(self, path: str, size: int) -> None:
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        try:
-            return os.open(path, flags, 0o600, dir_fd=self.folder.root)
-        except FileNotFoundError:
-            self._make_parents(path)
-            return os.open(path, flags, 0o600, dir_fd=self.folder.root)
+        with_open(path, flags, self.folder.root, lambda descriptor: os.ftruncate(descriptor, size))
 
     def _make_parents(self, path: str) -> None:
         shard = os.path.dirname(path)
@@ -288,9 +307,14 @@ class Quota:
         count = min(max(_COUNT.unpack(stored)[0], 0), 1 << 60)  # It may be damaged.
         os.pwrite(self.folder.usage_file, _COUNT.pack(max(count + change, 0)), offset)
 
-    def _locked(self, shard: int) -> Claim:
-        while not isinstance(got := self.folder.locks.claim(shard), Claim):
+    def _with_lock(self, shard: int, work: Callable[[Claim], T]) -> T:
+        def attempt(got: Claim | Holder) -> list[T]:
+            if isinstance(got, Claim):
+                return [work(got)]
             if got.stuck:
                 raise TimeoutError("a shard of the shared cache is locked")
+            return []
+
+        while not (results := self.folder.locks.hold(shard, 1, attempt)):
             time.sleep(0.001)
-        return got
+        return results[0]

@@ -7,14 +7,14 @@ all of it, which spares a stream most of its system calls and costs a small read
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.reentry import outside_entry_point
 from warmfs.cache._shared import files
 from warmfs.cache._shared.folder import Folder
-from warmfs.cache._shared.locks import Locks
+from warmfs.cache._shared.locks import LockingError, Locks
 from warmfs.cache._shared.pages import HUGE_PAGE
 from warmfs.cache._shared.quota import PROBATIONARY, PROTECTED, Name, Quota
 from warmfs.cache._source import Range, Retention, Source
@@ -102,6 +102,16 @@ class BlockStore:
         source, start, stop, out, observer = wanted
         size, total = self.block_size, source.size
         index = start // size
+
+        def copy(entry: files.Entry) -> Sequence[int]:
+            if out is None:
+                crcs = entry.check(length, size, self._max_staleness)
+            else:
+                crcs = entry.read(length, size, start - base, part, self._max_staleness)
+            if crcs and source.retention is Retention.KEEP:
+                entry.keep()
+            return crcs
+
         try:
             for run, pools in self._search:
                 count = self.run_blocks if run else 1
@@ -110,19 +120,10 @@ class BlockStore:
                 length = min(count * size, total - base)
                 if run and length <= size:
                     continue
-                entry = files.Entry.open(self._quota, self._name(source, first, run), pools)
-                if entry is None:
-                    continue
                 end = min(stop, base + length)
                 part = _NOTHING if out is None else out[: end - start]
-                with entry:
-                    if out is None:
-                        crcs = entry.check(length, size, self._max_staleness)
-                    else:
-                        crcs = entry.read(length, size, start - base, part, self._max_staleness)
-                    if crcs and source.retention is Retention.KEEP:
-                        entry.keep()
-                if crcs:
+                name = self._name(source, first, run)
+                if crcs := files.with_entry(self._quota, name, pools, copy):
                     break
             else:
                 return start
@@ -194,7 +195,10 @@ class BlockStore:
                 files.remove(self._current(), name)
 
     def _locks(self) -> Locks:
-        return self._current().folder.locks
+        try:
+            return self._current().folder.locks
+        except OSError as error:
+            raise LockingError(*error.args) from error
 
     def _has_run(self, source: Source, index: int) -> bool:
         first = index - index % self.run_blocks

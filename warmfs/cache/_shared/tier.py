@@ -6,12 +6,12 @@ file and not to its version, so that the request that learns the version can hol
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from typing import TypeVar
 
 from warmfs.cache._policies.ranges import STREAM_REQUEST
 from warmfs.cache._shared import files
-from warmfs.cache._shared.locks import Claim, Holder
+from warmfs.cache._shared.locks import Claim, Holder, LockingError
 from warmfs.cache._shared.publisher import Publisher, give_back, take_buffer
 from warmfs.cache._shared.store import BlockStore
 from warmfs.cache._source import (
@@ -23,6 +23,8 @@ from warmfs.cache._source import (
     SourceWrapper,
     pass_on,
 )
+
+T = TypeVar("T")
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.016
 # The number before a file's first block stands for asking about the file.
@@ -80,23 +82,18 @@ class SharedTier(BlockStore):
                 return self._copy(source, index, receiver)
             return self.present(source, index)
 
-        while index < last and receiver.wanted:
-            if count := take_present():
-                index, pause = index + count, _FIRST_POLL_SECONDS
-                continue
-            got = self._claim(source.file, index, last - index)
+        def fetch_missing(got: Claim | Holder | None) -> int:
             end = min(got.stop - self._number(source.file, 0), last) if got else last
             if isinstance(got, Claim):
-                with got:
-                    # They may have been published just before we got their lock.
-                    count = take_present() or self._download(source, index, end, receiver, [got])
-            elif got is None or got.stuck:
-                count = self._download(source, index, end, receiver, [])
-            elif waiting:
-                pause = _sleep(pause)
-            else:
-                count = end - index
-            index += count
+                # They may have been published just before we got their lock.
+                return take_present() or self._download(source, index, end, receiver, [got])
+            if got is None or got.stuck:
+                return self._download(source, index, end, receiver, [])
+            return 0 if waiting else end - index
+
+        while index < last and receiver.wanted:
+            count = take_present() or self._hold(source.file, index, last - index, fetch_missing)
+            index, pause = index + count, _FIRST_POLL_SECONDS if count else _sleep(pause)
 
     def wait_for_others(
         self, source: Source, index: int, before_waiting: Callable[[], object]
@@ -115,30 +112,36 @@ class SharedTier(BlockStore):
         claims = [self._locks().own(self._number(source.file, index)) for index in indexes]
         return Publisher(self, source, start, stop, receiver, [*filter(None, claims)])
 
-    @contextmanager
-    def exclusive(self, file: str) -> Iterator[None]:
-        """Keep others out of a `with` block for the same file, unless the one inside is stuck."""
+    def exclusive(self, file: str, work: Callable[[], T]) -> T:
+        """Call `work` once nobody else's is running for the same file, unless theirs is stuck."""
+
+        def attempt(got: Claim | Holder | None) -> list[T]:
+            return [] if isinstance(got, Holder) and not got.stuck else [work()]
+
         pause = _FIRST_POLL_SECONDS
-        while isinstance(got := self._claim(file, _ASKING, 1), Holder) and not got.stuck:
+        while not (results := self._hold(file, _ASKING, 1, attempt)):
             pause = _sleep(pause)
-        with got if isinstance(got, Claim) else nullcontext():
-            yield
+        return results[0]
 
-    @contextmanager
-    def reserve(self, file: str, start: int, stop: int, likely: Source | None) -> Iterator[bool]:
-        """Lock a range for a request that does not know the version, which may be `likely`.
+    def reserve(
+        self, file: str, start: int, stop: int, likely: Source | None, request: Callable[[], T]
+    ) -> T | None:
+        """Lock a range and make a request that does not know the version, which may be `likely`.
 
-        Gives False if that would repeat a download: some of the range is here, or on its way.
+        Returns None instead if that would repeat a download: some of the range is here, or on its
+        way.
         """
         size = self.block_size
         index, last = start // size, -(-max(stop, start + 1) // size)
-        got = self._claim(file, index, last - index)
-        with got if isinstance(got, Claim) else nullcontext():
+
+        def attempt(got: Claim | Holder | None) -> T | None:
             free = got is None or (isinstance(got, Claim) and got.stop - got.first == last - index)
             if free and likely:
-                last = max(min(last, -(-likely.size // size)), index)
-                free = self.missing(likely, index, last) == last - index
-            yield free
+                end = max(min(last, -(-likely.size // size)), index)
+                free = self.missing(likely, index, end) == end - index
+            return request() if free else None
+
+        return self._hold(file, index, last - index, attempt)
 
     def _copy(self, source: Source, index: int, receiver: Receiver) -> int:
         """Pass on the blocks from `index` that one file of the folder has. Returns how many."""
@@ -173,13 +176,15 @@ class SharedTier(BlockStore):
             return False
         return holder is not None and not holder.stuck
 
-    def _claim(self, file: str, index: int, count: int) -> Claim | Holder | None:
-        """None where locks do not work."""
+    def _hold(
+        self, file: str, index: int, count: int, work: Callable[[Claim | Holder | None], T]
+    ) -> T:
+        """As `Locks.hold`. Where locks do not work, `work` gets None."""
         try:
-            return self._locks().claim(self._number(file, index), count)
-        except OSError as error:
+            return self._locks().hold(self._number(file, index), count, work)
+        except LockingError as error:
             self._warn(f"its files cannot be locked ({error})")
-            return None
+        return work(None)
 
     def _number(self, file: str, index: int) -> int:
         # A read may ask for any offset, and a lock must stay within the largest.

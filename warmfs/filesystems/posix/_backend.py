@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from warmfs._util.descriptor import clean_up_after
 from warmfs.errors import UnsupportedError, os_error
 from warmfs.filesystems.posix import _reader
-from warmfs.filesystems.posix._descriptor import clean_up_after
 from warmfs.filesystems.posix._locks import with_lock
 from warmfs.filesystems.posix._temporary import is_temporary, sync_directory
 from warmfs.filesystems.posix._versions import Ticks

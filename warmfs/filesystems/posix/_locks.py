@@ -19,8 +19,8 @@ from functools import partial
 from itertools import compress, count, starmap
 from typing import Any, TypeVar
 
+from warmfs._util.descriptor import Descriptor, clean_up_after
 from warmfs._util.reentry import calls
-from warmfs.filesystems.posix._descriptor import Descriptor, clean_up_after
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from warmfs._util.descriptor import Descriptor, clean_up_after
 from warmfs.errors import FileChangedError, UnsupportedError, changed, os_error
 from warmfs.filesystems.posix import _versions
-from warmfs.filesystems.posix._descriptor import Descriptor, clean_up_after
 from warmfs.filesystems.posix._versions import Ticks
 from warmfs.plugins import FileStat, ReadRequest, Sink
 

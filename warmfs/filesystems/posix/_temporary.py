@@ -7,8 +7,8 @@ import stat
 from contextlib import suppress
 from functools import partial
 
+from warmfs._util.descriptor import Descriptor, clean_up_after
 from warmfs.errors import os_error
-from warmfs.filesystems.posix._descriptor import Descriptor, clean_up_after
 from warmfs.filesystems.posix._locks import FileLock, with_lock
 from warmfs.filesystems.posix._versions import FINE_TICK_NS
 

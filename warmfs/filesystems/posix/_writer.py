@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 
+from warmfs._util.descriptor import clean_up_after
 from warmfs.errors import UnsupportedError, changed, os_error
 from warmfs.filesystems.posix import _versions
-from warmfs.filesystems.posix._descriptor import clean_up_after
 from warmfs.filesystems.posix._locks import FileLock, StartAgain, with_lock
 from warmfs.filesystems.posix._reader import require_regular, small_content
 from warmfs.filesystems.posix._temporary import Temporary, sync, sync_directory, write_all

@@ -7,6 +7,7 @@ result, and a `finally` block or an `__exit__` can be cut short before it has do
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import starmap
 from typing import TypeVar
 
@@ -32,6 +33,30 @@ class Descriptor:
         """May be called again."""
         with suppress(IndexError, OSError):
             next(map(os.close, starmap(self._open.pop, [()])))  # One call forgets it and closes it.
+
+
+def with_open(path: str, flags: int, directory: int | None, work: Callable[[int], T]) -> T:
+    """Call `work` with a descriptor of `path`, which is relative to `directory`, and close that.
+
+    A file that it creates is private.
+    """
+    opened: list[int] = []
+    try:
+        opened.extend(map(partial(os.open, path, flags, dir_fd=directory), [0o600]))
+        return work(opened[0])
+    finally:
+        if opened:
+            os.close(opened[0])
+
+
+class _SelfClosing(int):
+    # This binds `os.close` without Python code, in which a `KeyboardInterrupt` would be lost.
+    __del__ = property(partial(partial, os.close))
+
+
+def open_until_garbage(path: str, flags: int, directory: int | None) -> int:
+    """A descriptor that is closed when this very object is freed, and must not be closed before."""
+    return next(map(_SelfClosing, map(partial(os.open, path, flags, dir_fd=directory), [0o600])))
 
 
 def clean_up_after(work: Callable[[], T], clean_up: Callable[[], object]) -> T:
