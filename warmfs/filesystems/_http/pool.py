@@ -223,11 +223,14 @@ class ConnectionPool:
         return idle is not None and _remove(idle, slot)
 
     def _sweep(self, now: float) -> None:
-        """Close connections that are too old to be reused."""
+        """Close connections that are too old to be reused, and forget routes that have none."""
         self._sweep_at = now + KEEP_SECONDS / 10
         for slot in self._idle_slots():
             if now - slot.idle_since > KEEP_SECONDS and self._claim(slot):
                 self._drop(slot)
+        for route, idle in list(self._idle.items()):
+            if not idle:  # A slot that another thread adds just now is lost, and so frees itself.
+                self._idle.pop(route, None)
 
 
 def _next_in(inbox: "SimpleQueue[Slot | None]") -> Slot | None:

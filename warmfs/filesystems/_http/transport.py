@@ -17,6 +17,7 @@ from typing import NamedTuple, cast
 
 from warmfs._util.checksums import Bytes
 from warmfs._util.extension import transport_problem
+from warmfs._util.memo import Memo
 from warmfs.errors import TransientError, changed
 from warmfs.filesystems._http.connection import Route
 from warmfs.filesystems._http.exchange import Consumer, Exchange, TransferError, UnwantedError
@@ -86,7 +87,7 @@ class Transport:
         self._proxies = dict(proxies or {})
         self._all_proxy = all_proxy
         self._client_certificate = client_certificate
-        self._routes: dict[str, Route] = {}
+        self._routes: Memo[str, Route] = Memo()
 
     def request(
         self,

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from warmfs._util.memo import Memo
 from warmfs.errors import not_found, os_error
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs import _changes
@@ -36,7 +37,7 @@ _LONGEST_PAUSE_SECONDS = 2.0
 class Folders:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._hierarchical: dict[str, bool] = {}
+        self._hierarchical: Memo[str, bool] = Memo()
 
     def forget(self, bucket: str) -> None:
         """A bucket that is created anew may be of the other kind."""

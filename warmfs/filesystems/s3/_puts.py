@@ -5,6 +5,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from warmfs._util.memo import Memo
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._options import Params
 from warmfs.filesystems.s3._patterns import PROBE_KEY, UNSIGNED_PAYLOAD, Pattern, pattern_of
@@ -23,8 +24,8 @@ class PutPatterns:
     def __init__(self, prepare: Callable[..., Request]) -> None:
         """`prepare` is `Client.prepare`."""
         self._prepare = prepare
-        self._kinds: dict[str, tuple[Params, Pattern | None]] = {}
-        self._unsuitable: set[str] = set()
+        self._kinds: Memo[str, tuple[Params, Pattern | None]] = Memo()
+        self._unsuitable: Memo[str, bool] = Memo()
 
     def request(self, credentials: Any, params: Params) -> Request | None:
         """What botocore would send for these parameters, or None if no pattern fits."""
@@ -45,7 +46,7 @@ class PutPatterns:
                 if headers.get("x-amz-content-sha256", UNSIGNED_PAYLOAD) == UNSIGNED_PAYLOAD:
                     pattern = pattern_of(url, {n: headers[n] for n in headers if n not in varying})
                 if pattern is None:
-                    self._unsuitable.add(bucket)
+                    self._unsuitable[bucket] = True
         self._kinds[bucket] = deepcopy(constant), pattern
 
 

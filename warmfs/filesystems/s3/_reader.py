@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from warmfs._util.memo import Memo
 from warmfs.errors import TransientError, not_found
 from warmfs.filesystems._http import PlainGet, Response
 from warmfs.filesystems.s3._client import Client
@@ -31,8 +32,8 @@ class _TranscodedError(Exception):
 class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._patterns: dict[str, Pattern | None] = {}
-        self._located: set[str] = set()  # Buckets whose region botocore has had reason to learn.
+        self._patterns: Memo[str, Pattern | None] = Memo()
+        self._located: Memo[str, bool] = Memo()  # Buckets whose region botocore has learnt.
         self._gzip_paths: set[str] = set()  # Objects that were last served only with gzip accepted.
 
     def stat(self, path: str, revision: str | None) -> FileStat:
@@ -181,7 +182,7 @@ class Reader:
                 raise
         bucket = split(path)[0]
         self._patterns.pop(bucket, None)
-        self._located.add(bucket)
+        self._located[bucket] = True
 
     def _pattern(self, bucket: str) -> Pattern | None:
         try:

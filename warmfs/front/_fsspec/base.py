@@ -16,6 +16,7 @@ from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs._util.fork import reset_after_fork
 from warmfs.front._fsspec.attributes import Computed
 from warmfs.front._fsspec.dircache import ListingControls
+from warmfs.front._fsspec.instances import BoundedCaching
 from warmfs.front._fsspec.keywords import CONDITIONS, REVISION_OPTIONS, name_arguments
 from warmfs.front._fsspec.transaction import Started, Transaction
 from warmfs.plugins import Backend, Capability, Retry
@@ -48,7 +49,7 @@ class _Applied(NamedTuple):
     storage: Storage
 
 
-class BaseFileSystem(AbstractFileSystem):
+class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
     """As in gcsfs and s3fs, options are attributes, which a program may change at any time.
 
     `_storage`, `_store` and `_names` are plain instance attributes, so that a read pays nothing for
