@@ -262,19 +262,45 @@ class OtherBackend(GCSBackend):
     official_client = list_versions = None
 
 
-@pytest.mark.parametrize("scheme", ["gs", "s3"])
-def test_a_plugin_that_takes_over_a_scheme_keeps_its_buckets(scheme, monkeypatch):
-    plugin = Plugin(PluginMetadata("other", "1"), {scheme: OtherBackend})
+@pytest.fixture(params=["gs", "s3"])
+def taken_over(request, monkeypatch):
+    """A scheme that `OtherBackend` serves, and its server, which holds "bucket/d/f"."""
+    plugin = Plugin(PluginMetadata("other", "1"), {request.param: OtherBackend})
     plugins.register(plugin, replace=True)
     try:
         with GCSServer() as server:
             monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
-            server.create_bucket("bucket")
-            for remove in (gfile.rmtree, lambda url: run(["rm", "-r", url])):
-                server.put("bucket", "d/f", b"data")
-                assert not remove(f"{scheme}://bucket")
-                assert server.names("bucket") == []  # This raises if the bucket has gone.
-            with pytest.raises(UnsupportedError, match="OtherBackend"):
-                warmfs.filesystem(scheme).client  # noqa: B018
+            server.put("bucket", "d/f", b"data")
+            yield request.param, server
     finally:
         plugins.unregister(plugin)
+
+
+@pytest.mark.parametrize("way", ["rmtree", "rm", "mv"])
+def test_a_bucket_is_emptied_and_stays_whichever_plugin_serves_it(taken_over, way):
+    scheme, server = taken_over
+    url = f"{scheme}://bucket"
+    server.create_bucket("other")
+    if way == "rmtree":
+        gfile.rmtree(url)
+    else:
+        assert run([way, "-r", url, *[f"{scheme}://other/new"] * (way == "mv")]) == 0
+    assert server.names("bucket") == []  # This raises if the bucket has gone.
+    assert server.names("other") == ["new/d/f"] * (way == "mv")
+
+
+def test_no_bucket_is_made_or_renamed_by_mistake_whichever_plugin_serves_it(taken_over):
+    scheme, server = taken_over
+    with pytest.raises(gfile.errors.InvalidArgumentError):
+        gfile.rename(f"{scheme}://bucket", f"{scheme}://bucket2")
+    with pytest.raises(gfile.errors.NotFoundError):
+        gfile.makedirs(f"{scheme}://typo")
+    fs = warmfs.filesystem(scheme)
+    fs.makedirs("typo/d")
+    assert not fs.isdir("typo")
+    assert server.names("bucket") == ["d/f"]
+
+
+def test_a_plugin_may_lack_the_official_client(taken_over):
+    with pytest.raises(UnsupportedError, match="OtherBackend"):
+        warmfs.filesystem(taken_over[0]).client  # noqa: B018

@@ -63,7 +63,7 @@ class Storage:
         self._version_aware = version_aware
         # The backend's traits, which `Backend` explains.
         self.root = store.backend.root
-        self.has_buckets = store.backend._has_buckets
+        self.has_buckets = store.has_buckets
         self.has_os_paths = store.backend._has_os_paths
         self.files_hide_directories = store.backend._files_hide_directories
         self._after_fork()

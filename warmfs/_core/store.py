@@ -71,12 +71,17 @@ class Store:
         max_age: float | None,
         listing_max_age: float | None,
         deadline: float,
+        has_buckets: bool = False,
     ) -> None:
-        """`options` are the backend's, which stand for its identity if it names none."""
+        """`options` are the backend's, which stand for its identity if it names none.
+
+        `has_buckets` is for a scheme that has them whichever plugin serves it.
+        """
         self.name = name
         self.backend = backend
         self.capabilities = capabilities
         self.local = Capability.LOCAL in capabilities
+        self.has_buckets = has_buckets or backend._has_buckets
         self.counters = runtime.counters(name)
         self._cache = cache
         # The kernel already caches a local file's attributes, and knows when they change.

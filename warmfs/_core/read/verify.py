@@ -113,7 +113,7 @@ def _md5(store: Store, stat: FileStat) -> str | None:
 
 
 def _bucket(store: Store, path: str) -> str:
-    return path.partition("/")[0] if store.backend._has_buckets else ""
+    return path.partition("/")[0] if store.has_buckets else ""
 
 
 class SmallFile:

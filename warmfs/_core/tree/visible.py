@@ -24,7 +24,7 @@ class VisibleNamespace(Namespace):
 
     def was_made(self, path: str) -> bool:
         """`makedirs` creates no bucket, so only the store knows whether one exists."""
-        is_bucket = self.store.backend._has_buckets and "/" not in path
+        is_bucket = self.store.has_buckets and "/" not in path
         return not is_bucket and runtime.made_directories.has(self.store.endpoint, path)
 
     def info(

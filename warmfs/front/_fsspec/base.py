@@ -128,11 +128,10 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
             max_age=_optional_seconds("cache_timeout", cache_timeout),
             listing_max_age=listing_age,
             deadline=deadline or Retry().deadline,
+            has_buckets=self._has_buckets,
         )
         aware = bool(parse("version_aware", parse_switch, version_aware))
-        storage = Storage(self._scheme, store, self._normalizer(), aware)
-        storage.has_buckets |= self._has_buckets
-        return _snapshot(options), storage
+        return _snapshot(options), Storage(self._scheme, store, self._normalizer(), aware)
 
     def _apply_options(self, reconnect: bool = False) -> Storage:
         """The engine for the options as they are now. Raises while one of them is invalid.
