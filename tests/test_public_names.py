@@ -7,6 +7,7 @@ import io
 import pkgutil
 
 import fsspec
+import pytest
 
 import warmfs
 from tests.stores import stores  # noqa: F401
@@ -175,6 +176,25 @@ COMMANDS = {
     "warmfs demo": "--size",
 }
 
+# Where pickles and `to_json` have ever looked for something.
+PICKLED = {
+    "warmfs._settings": "Settings",
+    "warmfs._stats": "Stats",
+    "warmfs.front._hints": "Prefetch iter_files prefetch",
+    "warmfs.front._otel": "export_metrics",
+    "warmfs.front._reader": "_reopen",
+    "warmfs.front._registration": "register unregister",
+    "warmfs.front._runtime": "clear_cache configure shared_usage",
+    "warmfs.front._schemes": """
+        GCSTakeover S3Takeover WarmGCSFileSystem WarmLocalFileSystem WarmS3FileSystem filesystem
+        open
+    """,
+    "warmfs.front._upath": "WarmBucketPath WarmLocalPath",
+    "warmfs.front._wrap": "WrappedFileSystem wrap",
+    "warmfs.gfile._queries": "FileStatistics",
+    "warmfs.plugins._backend": "FileStat",
+}
+
 
 def words(table):
     return {name: set(text.split()) for name, text in table.items()}
@@ -244,3 +264,10 @@ def test_schemes(stores):  # noqa: F811
 
 def test_commands():
     assert flags("warmfs", commands) == words(COMMANDS)
+
+
+@pytest.mark.parametrize("module", PICKLED)
+def test_what_old_pickles_name(module):
+    if module.endswith("_upath"):
+        pytest.importorskip("upath")
+    assert words(PICKLED)[module] <= vars(importlib.import_module(module)).keys()
