@@ -7,6 +7,7 @@ from typing import Any
 from warmfs._core.read.batch import Batcher
 from warmfs._core.read.slices import Bounds, read_slice, read_slices
 from warmfs._core.tree.namespace import bulk
+from warmfs._core.tree.paths import has_wildcard
 from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import check_call_options, name_arguments
 from warmfs.front._reader import ReadFile
@@ -40,6 +41,8 @@ class Reading(BaseFileSystem):
     ) -> Any:
         """As fsspec's, with the files read in parallel. Directories are left out."""
         _check_on_error(on_error, "raise", "omit", "return")
+        if type(path) is str and not (recursive or has_wildcard(path)):
+            return self.cat_file(path, **kwargs)
         many = isinstance(path, list | tuple | set)
         paths: list[str] = []
         for given in path if many else [path]:

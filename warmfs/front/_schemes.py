@@ -32,7 +32,7 @@ class WarmFileSystem(CommonMethods):
 
     def _open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
         file = super()._open(path, mode, *args, **kwargs)
-        if "r" in mode and is_blockcache(kwargs):
+        if kwargs and "r" in mode and is_blockcache(kwargs):
             return BlockcacheFile(file, kwargs.get("block_size"))
         return file
 

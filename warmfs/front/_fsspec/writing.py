@@ -36,6 +36,8 @@ class Writing(BaseFileSystem):
         `if_version` makes a write depend on the file's version. `block_size` and `cache_type` are
         accepted and have no effect.
         """
+        if mode == "rb" and not (compression or kwargs):  # The usual call has nothing to sort out.
+            return self._open(path, "rb")
         kind = mode.replace("b", "", 1) if "b" in mode else mode.replace("t", "", 1)
         if kind != "r" and kind not in _WRITE_MODES:
             problem = UnsupportedError if "+" in mode else ValueError
@@ -67,7 +69,7 @@ class Writing(BaseFileSystem):
         if "r" in mode:
             if "requester_pays" in kwargs and (fs := self._paying(kwargs.pop("requester_pays"))):
                 return Writing._open(fs, path, mode, **kwargs)
-            expected = pop_read_condition(kwargs)
+            expected = pop_read_condition(kwargs) if kwargs else None
             name, revision = self._locate(path, kwargs)
             if expected is not None:
                 self._store.forget(name, revision)
