@@ -89,9 +89,22 @@ def test_what_cannot_be_honoured_is_reported(stores, tmp_path):
         "delimiter": lambda: fs.ls(store.top, delimiter="-"),
         "preserve_etag": lambda: fs.cp_file(path, store / "g", preserve_etag=True),
         "headers": lambda: fs.get_file(path, tmp_path / "f", headers={"Range": "bytes=1-"}),
+        "IfMatch": lambda: fs.open(path, IfMatch="other").close(),
+        "RequestPayer": lambda: fs.info(path, s3_additional_kwargs={"RequestPayer": "requester"}),
+        "requester_pays": lambda: fs.cat(path, requester_pays=True),
+        "if_metageneration_match": lambda: fs.rm(store / "g", if_metageneration_match=1),
+        "mean 'version_id'": lambda: fs.cat_file(path, verison_id="1"),
+        "mean 'maxdepth'": lambda: fs.find(store.top, max_depth=1),
     }.items():
         with pytest.warns(UserWarning, match=word):
             call()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_keywords_that_libraries_pass_on_are_ignored_in_silence(object_store):
+    object_store.put("f", b"1")
+    given = {"cache_type": "none", "version_aware": True, "max_prefetch_size": 1, "ACL": "private"}
+    assert object_store.fs.cat_file(object_store / "f", requester_pays=False, **given) == b"1"
 
 
 def test_info_keys(object_store):

@@ -8,15 +8,16 @@ from types import FrameType
 _OUR_PACKAGES = ("warmfs", "fsspec")
 
 
-def suggestion(name: str, known: Iterable[str], ignoring: str = "") -> str:
+def suggestion(name: str, known: Iterable[str], ignoring: str = "", similarity: float = 0.6) -> str:
     """A sentence to append that names the nearest of `known`, or "" if none is near.
 
-    `ignoring` is a prefix that does not count.
+    `ignoring` is a prefix that does not count. `similarity`, from 0 to 1, is how near is near.
     """
     import difflib
 
     by_lower_case = {each.removeprefix(ignoring).lower(): each for each in known}
-    nearest = difflib.get_close_matches(name.removeprefix(ignoring).lower(), by_lower_case, n=1)
+    given = name.removeprefix(ignoring).lower()
+    nearest = difflib.get_close_matches(given, by_lower_case, 1, similarity)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 

@@ -1,10 +1,12 @@
 """The keywords that fsspec, gcsfs and s3fs accept in a call, in the engine's terms."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, get_args
 
 from warmfs._core.storage import Mode, WriteOptions
-from warmfs._util.spelling import warn_caller
+from warmfs._util.spelling import suggestion, warn_caller
 from warmfs.errors import UnsupportedError
 
 CONDITIONS = ("if_version", "if_generation_match")
@@ -14,6 +16,15 @@ REVISION_OPTIONS = ("generation", "version_id")
 _IGNORED = ("cache_type", "cache_options", "block_size", "size", "batch_size", "chunksize")
 # These decide who is asking. They belong to the filesystem, because the cache is keyed by them.
 _IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user_project")
+# A program that gives one of these counts on it: conditions, and who owns or pays.
+_RELIED_ON = re.compile(
+    r"If[A-Z]\w+|if_\w+|VersionId|Range|ExpectedBucketOwner|RequestPayer|requester_pays|headers"
+)
+# A slip in one of these changes the result.
+_MEANINGFUL = (
+    *CONDITIONS, *REVISION_OPTIONS, "detail", "max_items", "max_results", "maxdepth", "on_error",
+    "prefix", "recursive", "refresh", "requester_pays", "versions", "withdirs",
+)  # fmt: skip
 
 
 def name_arguments(
@@ -29,7 +40,10 @@ def name_arguments(
 
 
 def check_call_options(options: Mapping[str, Any]) -> None:
-    """Calls that write nothing ignore unknown keywords. Refuse those that are unsafe to ignore."""
+    """Calls that write nothing ignore unknown keywords, since libraries pass on what they get.
+
+    Refuse those that are unsafe to ignore, and warn of those that were meant to change the result.
+    """
     for name, value in options.items():
         if value is None:
             continue
@@ -39,8 +53,17 @@ def check_call_options(options: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"{name} is supported only by open and by writes")
         if name == "s3_additional_kwargs":
             check_call_options(value)
-        if name == "headers" and value:
-            warn_caller("headers are ignored: warmfs sends only its own")
+        if value and (warning := _warning_about(name)):
+            warn_caller(warning)
+
+
+@lru_cache(256)
+def _warning_about(name: str) -> str:
+    if _RELIED_ON.fullmatch(name):
+        return f"{name} is ignored by this call"
+    if name not in _MEANINGFUL and (hint := suggestion(name, _MEANINGFUL, similarity=0.85)):
+        return f"{name!r} is not a keyword of this call, and is ignored.{hint}"
+    return ""
 
 
 def pop_read_condition(options: dict[str, Any]) -> str | None:

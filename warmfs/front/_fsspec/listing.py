@@ -124,6 +124,7 @@ class Listing(BaseFileSystem):
         **kwargs: Any,
     ) -> list[Any]:
         """`max_results` lists only that many entries, and `versions` every kept version."""
+        kwargs.pop("max_depth", None)  # Harmless here, where there is only one level.
         check_call_options(kwargs)
         self._refresh(path, refresh)
         name, revision, slash, literal = self._location(path)
