@@ -43,9 +43,9 @@ class Batch:
     def __init__(
         self, transport: Transport, prepare: Callable[[ReadRequest], PlainGet | None]
     ) -> None:
-        from warmfs._util._native import advance_any
+        from warmfs._util import _native
 
-        self._transport, self._prepare, self._advance_any = transport, prepare, advance_any
+        self._transport, self._prepare, self._advance_any = transport, prepare, _native.advance_any
         self._running: dict[Connection, _Get] = {}
         self._stepping: tuple[Connection, ...] = ()
         self._woken = False
