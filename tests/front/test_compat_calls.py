@@ -107,6 +107,13 @@ def test_keywords_that_libraries_pass_on_are_ignored_in_silence(object_store):
     assert object_store.fs.cat_file(object_store / "f", requester_pays=False, **given) == b"1"
 
 
+def test_details_do_not_depend_on_an_earlier_read(object_store):
+    fs, path = object_store.fs, object_store / "f"
+    object_store.put("f", b"abc")
+    fs.cat_file(path)
+    assert fs.find(path, detail=True) == {path: fs.info(path, refresh=True)}
+
+
 def test_info_keys(object_store):
     store, fs = object_store, object_store.fs
     store.fill({"d/f": b"abc", "g": b"abc"})

@@ -227,6 +227,11 @@ class Difference:
             for each in given
         )
 
+    def rmdir_error(self):
+        if self.is_directory(self.path):
+            return OSError
+        return NotADirectoryError if self.path.rstrip("/") in self.before else FileNotFoundError
+
     def lands_on_a_source(self):
         source, target = (each.rstrip("/*") for each in self.call.args)
         return f"{target}/".startswith(f"{source}/") or source.rpartition("/")[0] == target
@@ -236,6 +241,10 @@ def without_slashes(value):
     if isinstance(value, list):
         return [without_slashes(each) for each in value]
     return value.rstrip("/") if isinstance(value, str) else value
+
+
+def without_errors(contents):
+    return {name: data for name, data in contents.items() if isinstance(data, bytes)}
 
 
 ALLOWED = {
@@ -251,6 +260,13 @@ ALLOWED = {
     ),
     "Reading a directory": lambda d: (
         d.is_a("head", "tail", "read") and d.is_directory(d.path) and d.we_raised(FileNotFoundError)
+    ),
+    "A pattern that matches a directory": lambda d: (
+        d.is_a("cat")
+        and isinstance(d.path, str)
+        and isinstance(d.ours, dict)
+        and any(fnmatchcase(each, f"{d.path}/*") for each in d.before)
+        and (d.theirs is FileNotFoundError or d.ours == without_errors(d.theirs))
     ),
     "`touch(truncate=False)`": lambda d: (
         d.is_a("touch", truncate=False) and d.ours is None and isinstance(d.theirs, type)
@@ -268,6 +284,12 @@ ALLOWED = {
         and (d.ours == without_slashes(d.theirs) or d.is_a("glob") or d.path[:-1] in d.before)
     ),
     "A file and a directory with one name": Difference.touches_a_shared_name,
+    "A missing source": lambda d: (
+        d.is_a("copy", "mv", "download")
+        and d.path.endswith("/")
+        and not d.is_directory(d.path)
+        and d.we_raised(FileNotFoundError)
+    ),
     "`copy` or `mv` onto a source": lambda d: (
         d.is_a("copy", "mv") and d.lands_on_a_source() and d.we_changed_nothing
     ),
@@ -294,9 +316,7 @@ ALLOWED = {
         and d.same_buckets
         and {d.ours, d.theirs} == {None, FileNotFoundError}
     ),
-    "`rmdir` inside a bucket": lambda d: (
-        d.is_a("rmdir") and d.we_raised(OSError if d.is_directory(d.path) else FileNotFoundError)
-    ),
+    "`rmdir` inside a bucket": lambda d: d.is_a("rmdir") and d.we_raised(d.rmdir_error()),
 }
 
 

@@ -160,7 +160,9 @@ class Listing(BaseFileSystem):
         else:
             names = self._names.with_folders() if withdirs else self._names
             found = names.find(top.literal, maxdepth, prefix, top.slash, refresh)
-            found = self._in_detail(top.literal, found, maxdepth != 1) if detail else found
+            if detail:
+                found = [self._completed(s) if s.path == top.literal else s for s in found]
+                found = self._in_detail(top.literal, found, maxdepth != 1)
         wanted = [stat for stat in found if not stat.is_dir or (withdirs and _has_name(stat))]
         return self._names_or_infos(wanted[: _limit(kwargs)], detail)
 
@@ -308,12 +310,15 @@ class Listing(BaseFileSystem):
         return {path: self._describe(named[path]) for path in paths} if detail else paths
 
     def _describe_version(self, version: Version) -> Info:
-        stat = version.stat
-        if stat.partial:
-            current = self._names.find_file(stat.path, version.revision, complete=True)
+        return self._describe(self._completed(version.stat, version.revision))
+
+    def _completed(self, stat: FileStat, revision: str | None = None) -> FileStat:
+        """The same version of a file, with the details that a read's headers leave out."""
+        if stat.partial and not stat.is_dir:
+            current = self._names.find_file(stat.path, revision, complete=True)
             if current and current.version == stat.version:
-                stat = current
-        return self._describe(stat)
+                return current
+        return stat
 
     def _refresh(self, path: Any, refresh: bool, options: Info | None = None) -> None:
         if refresh:
