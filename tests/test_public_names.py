@@ -115,7 +115,7 @@ CLASSES = {
         inject names open_uploads put requests stat
     """,
     "Link": "connection_rate latency total_rate",
-    "WriteFile": "autocommit commit discard fs full_name mode name path",
+    "WriteFile": "autocommit commit discard fs full_name loc mode name path",
     "ReadFile": """
         blocksize details fs full_name info loc mode name path peek pread readall size version
         readuntil

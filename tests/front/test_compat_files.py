@@ -84,6 +84,7 @@ def test_a_writer_knows_its_place(object_store):
         assert (file.fs, file.bucket, file.key) == (fs, store.bucket, "top/f")
         assert file.full_name == store.url("f")
         assert file.url().startswith(store.server.url)
+        assert file.write(b"abc") == file.loc == 3
 
 
 def test_a_dropped_writer_is_still_collected_at_once(object_store):

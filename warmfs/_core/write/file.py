@@ -208,6 +208,11 @@ class WriteFile(io.BufferedIOBase):
             self._offset = self._offset()
         return self._offset + self._count
 
+    @property
+    def loc(self) -> int:
+        """fsspec's name for the position."""
+        return self.tell()
+
     def write(self, data: "ReadableBuffer", /) -> int:
         try:
             size = memoryview(data).nbytes
