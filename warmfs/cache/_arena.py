@@ -23,15 +23,15 @@ _SPARE_BYTES = 8 * 1024 * 1024
 # page than the source, and malloc puts every large buffer 16 bytes in. So large blocks start in
 # the middle of a page.
 _SKEW, _MIN_SKEWED = _PAGE // 2, 16 * _PAGE
-# The Python objects behind a block that is a whole file, measured with tracemalloc.
-_OVERHEAD = 1536
+OVERHEAD = 2304
+"""The Python objects behind a block that is a whole file, and its stat."""
 # From this size on, pages and objects add less than a tenth.
 _MIN_UNPADDED = 32 * _PAGE
 
 
 def weight(size: int) -> int:
     """What a block of `size` bytes takes of the budget."""
-    return size if size >= _MIN_UNPADDED else _slot_length(size) + _OVERHEAD
+    return size if size >= _MIN_UNPADDED else _slot_length(size) + OVERHEAD
 
 
 def _slot_length(size: int) -> int:

@@ -11,6 +11,9 @@ The queues' weights add up to at most `max_bytes`. Only the last two are evicted
 block from a reader that is about to use it would only make that reader download it again. A block
 that is removed while loading stays in `loading`, since its memory is still in use, but can no
 longer be found.
+
+Python seldom gives the memory of freed objects back. So once the table has held many more blocks
+than it does now, what their objects took still counts towards `max_bytes`.
 """
 
 from collections import OrderedDict
@@ -18,6 +21,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
+from warmfs.cache._arena import OVERHEAD
 from warmfs.cache._policies import admission as policy
 from warmfs.cache._policies.admission import Uses
 from warmfs.cache._source import Priority, Source
@@ -29,6 +33,8 @@ _HISTORY_FACTOR = 8
 _MIN_HISTORY, _MAX_HISTORY = 1 << 12, 1 << 17
 # So that the history stays under 3% of the budget, at 230 bytes an entry.
 _BYTES_PER_HISTORY_ENTRY = 8192
+# So much memory of freed objects is not counted, plus this share of the budget.
+_FREE_HEAP_BYTES, _FREE_HEAP_SHARE = 4 << 20, 0.02
 _NEVER_USED = Uses()
 _WAITING, _UPCOMING = Priority.WAITING, Priority.UPCOMING  # A member's lookup is as slow as a call.
 
@@ -85,6 +91,10 @@ class BlockTable:
     def __init__(self, max_bytes: int, admission: bool, ahead_share: float = 0.5) -> None:
         """Read-ahead holds at most `ahead_share` of `max_bytes`."""
         self.max_bytes = max_bytes
+        self._usable = max_bytes
+        """`max_bytes`, less what the heap has kept of earlier blocks."""
+        self._most_blocks = 0
+        self._free_blocks = int(_FREE_HEAP_BYTES + max_bytes * _FREE_HEAP_SHARE) // OVERHEAD
         self._admission = admission
         self._ahead_bytes = int(max_bytes * ahead_share)
         self._max_history = min(max_bytes // _BYTES_PER_HISTORY_ENTRY, _MAX_HISTORY)
@@ -118,8 +128,8 @@ class BlockTable:
         Only a waiting reader displaces protected blocks.
         """
         if priority is _WAITING:
-            return self.max_bytes
-        limit = self.max_bytes - (self.protected.weight if self._admission else 0)
+            return self._usable
+        limit = self._usable - (self.protected.weight if self._admission else 0)
         if priority is _UPCOMING:
             return limit
         return min(int(limit * _READ_AHEAD_SHARE), self._ahead_bytes)
@@ -138,7 +148,7 @@ class BlockTable:
         """Make room for a missing block, by evicting others. None if there is none to be had."""
         if weight > self.room(priority):
             return None
-        while self.weight + weight > self.max_bytes:
+        while self.weight + weight > self._usable:
             self._catch_up()
             victim = self.probationary.oldest() or next(iter(self.protected.blocks))
             victim.counters.evictions += 1
@@ -146,6 +156,7 @@ class BlockTable:
         block = Block(source, index, size, weight)
         self._move(block, self.loading)
         self._index(block)
+        self._count_heap(is_padded=weight - size >= OVERHEAD)
         return block
 
     def finish(self, block: Block, now: float) -> None:
@@ -257,6 +268,15 @@ class BlockTable:
             self.versions[block.key] = {}
         self.versions[block.key][block.index] = block
 
+    def _count_heap(self, is_padded: bool) -> None:
+        """Only blocks whose weight has paid for their objects can leave those behind."""
+        count = len(self.probationary.blocks) + len(self.protected.blocks)
+        count += len(self.loading.blocks) + len(self.unread.blocks)
+        if is_padded and count > self._most_blocks:
+            self._most_blocks = count
+        gone = self._most_blocks - count - self._free_blocks
+        self._usable = self.max_bytes - gone * OVERHEAD if gone > 0 else self.max_bytes
+
     def _catch_up(self) -> None:
         if self.touched:
             touched, self.touched = self.touched, set()
@@ -265,14 +285,14 @@ class BlockTable:
                     self.protected.blocks.move_to_end(block)
 
     def _admit(self, block: Block, forced: bool) -> bool:
-        most: float = self.max_bytes - (0 if forced else self._reserved)
-        first_use = min(self.max_bytes * policy.FIRST_USE_SHARE, most)
+        most: float = self._usable - (0 if forced else self._reserved)
+        first_use = min(self._usable * policy.FIRST_USE_SHARE, most)
         roomy = self.protected.weight + block.weight <= first_use
         if not self._admission or (roomy and not self._history):
             return True
         name = hash((block.key, block.index))
         earlier = self._history.pop(name, _NEVER_USED)
-        most = min(self.max_bytes * policy.share(earlier), most)
+        most = min(self._usable * policy.share(earlier), most)
         while self.protected.weight + block.weight > most:
             victim = self.protected.oldest()
             if victim and (forced or policy.displaces(earlier, self.tick, victim.used)):
