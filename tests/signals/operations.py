@@ -20,7 +20,7 @@ MANY = {f"many/{n}": content(500, n) for n in range(3)}
 
 
 class Scene:
-    """A store with a few files in it. Operations write to "out" only."""
+    """A store with a few files in it. Operations change only files of their own."""
 
     def __init__(self, store, shared, folder):
         self.store, self.folder = store, folder
@@ -103,6 +103,13 @@ def iter_files(scene):
     assert [data for _, data in found] == [*MANY.values()]
 
 
+def cat_batch(scene):
+    """The batch finishes a small file, and hands back the large and the missing one."""
+    names = [*MANY, "large", "absent"]
+    found = scene.fs.cat([scene.store / name for name in names], on_error="omit")
+    assert list(found.values()) == [*MANY.values(), LARGE]
+
+
 def prefetch(scene):
     url, options = scene.store.url("large"), scene.store.options
     assert warmfs.prefetch(url, storage_options=options).wait() == len(LARGE)
@@ -158,6 +165,24 @@ def copy(scene):
     assert scene.store.get("out") == SMALL
 
 
+def move(scene):
+    scene.store.put("out", b"old")
+    scene.fs.mv(scene.store / "out", scene.store / "moved")
+    assert scene.store.get("moved") == b"old"
+
+
+def rm_tree(scene):
+    scene.store.fill({"tree/a": b"a", "tree/b/c": b"c"})
+    scene.fs.invalidate_cache()
+    scene.fs.rm(scene.store / "tree", recursive=True)
+    assert not scene.fs.exists(scene.store / "tree")
+
+
+def find(scene):
+    assert scene.store.relative(scene.fs.find(scene.store / "many")) == [*MANY]
+    assert scene.store.relative(scene.fs.glob(scene.store / "m*/[01]")) == [*MANY][:2]
+
+
 def rm(scene):
     scene.store.put("out", b"old")
     scene.fs.rm(scene.store / "out")
@@ -187,9 +212,9 @@ def ram_cache(scene):
 
 READS = (
     read_small, read_large, read_again, read_into, stream, pread, cat_file, cat_many, cat_ranges,
-    iter_files, prefetch, load_checkpoint, info, ls,
+    cat_batch, iter_files, prefetch, load_checkpoint, info, ls, find,
 )  # fmt: skip
-WRITES = (write_small, write_parts, append, get, put, copy, rm)
+WRITES = (write_small, write_parts, append, get, put, copy, move, rm, rm_tree)
 OTHERS = (configure, clear_cache, ram_cache)
 
 

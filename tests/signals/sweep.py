@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import gc
 import os
+import random
 import signal
 import sys
 import threading
@@ -11,7 +12,6 @@ import time
 import traceback
 import warnings
 import weakref
-import zlib
 from concurrent.futures import _base
 
 import warmfs
@@ -27,7 +27,7 @@ PACKAGE = os.path.dirname(warmfs.__file__)
 SERVER = f"{PACKAGE}/testing"
 # Each step in these counts. In other libraries, the first step under a call of warmfs's does.
 DELICATE = {module.__file__ for module in (contextlib, threading, weakref, _base)}
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = float(os.environ.get("PAT", 20))
 
 
 class Places:
@@ -36,8 +36,8 @@ class Places:
     With `callers`, a place counts anew for each line that has called its function.
     """
 
-    def __init__(self, stride=1, callers=False):
-        self._stride, self._callers = stride, callers
+    def __init__(self, stride, seed, callers):
+        self._stride, self._seed, self._callers = stride, seed, callers
         self._seen = set()
         self.count = 0
 
@@ -55,7 +55,7 @@ class Places:
         if (own.f_code.co_filename, key) in self._seen:
             return None
         self._seen.add((own.f_code.co_filename, key))
-        if zlib.crc32(repr(key).encode()) % self._stride:
+        if self._stride > 1 and random.Random(repr((self._seed, key))).randrange(self._stride):
             return None
         self.count += 1
         stack = [f"{f.f_code.co_qualname}:{line}" for f, line in traceback.walk_stack(frame)]
@@ -155,7 +155,7 @@ class Audit:
             sys.unraisablehook = hook
 
     def begin_round(self):
-        signal.alarm(4 * PATIENCE_SECONDS)
+        signal.alarm(60)
         self.place = None
         self.scene.chill()
 
@@ -169,7 +169,7 @@ def sweep_interrupts(scene, operation, places):
         if audit.place:
             raise KeyboardInterrupt
 
-    operation(scene)  # First use is another test's subject.
+    operation(scene)  # Python's own import system is not safe against either kind of handler.
     with audit.watching():
         while True:
             audit.begin_round()

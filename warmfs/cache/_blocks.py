@@ -40,7 +40,7 @@ class BlockCache:
         self.enabled = 0 < block_size <= table.max_bytes
         self.loader = Loader(table, clock)
         self._max_staleness = max_staleness
-        self._sweeper = Sweeper(self.prune)
+        self._sweeper = Sweeper(self)
         # The shared tier deals in whole blocks.
         self._sub_block_size = 0 if shared else sub_block_size(block_size)
 

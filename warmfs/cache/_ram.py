@@ -81,7 +81,7 @@ class RamFileBlockCache:
         self._enabled = 0 < block_size <= max_bytes
         self._pool = Pool("warmfs-fetcher", _FETCH_THREADS, inner=True)
         self._counters = Counters()
-        self._sweeper = Sweeper(self.prune)
+        self._sweeper = Sweeper(self)
         self._guard = Guard(self._repair)  # Guards the three fields below.
         self._table = BlockTable(max_bytes, admission)
         self._signatures: OrderedDict[str, Hashable] = OrderedDict()
