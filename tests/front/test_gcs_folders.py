@@ -112,13 +112,24 @@ def test_a_folder_that_stays_is_reported(server, fs):
     assert (caught.value.undeleted_files, caught.value.undeleted_dirs) == (0, 2)
 
 
-def test_a_flat_bucket_is_asked_for_its_layout_once_and_only_to_remove(server, fs):
+def test_a_recursive_copy_takes_empty_folders(server, fs, tmp_path):
+    fs.copy("h/ckpt/2", "h/copy", recursive=True)
+    assert "copy/empty/x/" in server.folders("h")
+    fs.copy("h/ckpt/2", "flat/copy", recursive=True)
+    assert "copy/empty/x/" in server.names("flat")
+    fs.get("h/ckpt/2", str(tmp_path / "copy"), recursive=True)
+    assert (tmp_path / "copy/empty/x").is_dir()
+    assert (tmp_path / "copy/state/b").read_bytes() == b"ckpt/2/state/b"
+
+
+def test_a_flat_bucket_is_asked_for_its_layout_once_and_only_for_whole_trees(server, fs):
     assert fs.isdir("flat/ckpt/2") and not fs.exists("flat/ckpt/3")
     assert kinds(server) == ["stat", "list"] * 2
     fs.ls("flat/ckpt"), fs.find("flat"), fs.glob("flat/**/a"), fs.du("flat"), list(fs.walk("flat"))
-    fs.copy("flat/ckpt/1", "flat/ckpt/4", recursive=True)
+    fs.copy("flat/ckpt/20/a", "flat/ckpt/20/b")
     fs.rm("flat/ckpt/20/a")
     assert "storage_layout" not in kinds(server)
+    fs.copy("flat/ckpt/1", "flat/ckpt/4", recursive=True)
     fs.rm("flat/ckpt/1", recursive=True)
     fs.mv("flat/ckpt/2", "flat/ckpt/3", recursive=True)
     assert [kind for kind in kinds(server) if "layout" in kind or "folder" in kind] == [
@@ -221,13 +232,6 @@ def test_a_file_takes_the_directory_of_its_name_along(server, fs):
     server.put("flat", "ckpt/20", b"file")
     fs.mv("flat/ckpt/20", "flat/new", recursive=True)
     assert server.names("flat") == [*FILES[:3], "new", "new/a"]
-
-
-def test_a_missing_bucket_is_named(server, fs):
-    for call in (fs.info, fs.ls, fs.cat, lambda path: fs.rm(path, recursive=True)):
-        for path in ("nope", "nope/k"):
-            with pytest.raises(FileNotFoundError, match=f"no bucket 'nope' at {server.url}"):
-                call(path)
 
 
 def test_a_repeated_page_token_ends_a_listing(fs, monkeypatch):

@@ -308,3 +308,13 @@ def test_a_mapper(store):
     assert mapper.getitems(["c", "d"], on_error="omit") == {"c": b"2"}
     mapper.clear()
     assert store.names() == []
+
+
+@pytest.mark.parametrize("path", ["nope", "nope/name"])
+def test_a_missing_bucket_is_named(object_store, path):
+    fs, message = object_store.fs, f"bucket 'nope' at {object_store.server.url}"
+    calls = [fs.info, fs.ls, fs.cat, fs.rm, fs.rmdir, lambda path: fs.rm(path, recursive=True)]
+    for call in calls * 2:  # The second round meets whatever the first has cached.
+        with pytest.raises(FileNotFoundError, match=message):
+            call(path)
+    assert (fs.exists(path), fs.find(path), fs.glob(f"{path}/*")) == (False, [], [])

@@ -324,7 +324,10 @@ class Backend:
     # Private traits of the built-in backends. The defaults suit a store that lacks the feature.
 
     def _has_directory(self, path: str) -> bool | None:
-        """Whether a directory that is not real exists. None leaves that to a listing of it."""
+        """Whether a directory that is not real exists. None leaves that to a listing of it.
+
+        Only a backend with buckets is asked. It raises `FileNotFoundError` for a missing bucket.
+        """
         return None
 
     def _directory_details(self, path: str) -> Mapping[str, Any]:

@@ -43,8 +43,9 @@ def delete_file(storage: Storage, location: Location) -> None:
         with store.changing(path, revision=revision):
             change_once(store, partial(store.backend.delete, path, revision), FileNotFoundError)
     except FileNotFoundError:
-        with suppress(PermissionError):
-            if not names.real_directories and not revision and names.find_info(path, slash=True):
+        if not (names.real_directories or revision):
+            with suppress(PermissionError, NotADirectoryError):
+                names.info(path, slash=True)  # Its error says so if the bucket is what is missing.
                 raise os_error(EISDIR, path) from None
         raise
     names.forget(path)  # A directory that was "made" in the file's place must not appear.

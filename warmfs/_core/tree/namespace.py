@@ -300,7 +300,7 @@ class Namespace:
 
     def _has_directory(self, path: str) -> bool:
         backend = self.store.backend
-        answer = self.store.call(backend._has_directory, path) if backend._has_folders else None
+        answer = self.store.call(backend._has_directory, path) if backend._has_buckets else None
         if answer is None:
             return next(self.iter_entries(ListRequest(path, limit=1)), None) is not None
         return answer

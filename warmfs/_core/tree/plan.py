@@ -199,8 +199,10 @@ class Planner:
 
     @property
     def _source_names(self) -> Namespace:
-        """A move must leave no folder behind."""
-        return self.source.names.with_folders() if self.moving else self.source.names
+        """A move must leave no folder behind, and a copy takes those that its target can keep."""
+        keeps = self.same_store or self.target.names.real_directories
+        wanted = self.moving or (keeps and self.recursive and self.maxdepth is None)
+        return self.source.names.with_folders() if wanted else self.source.names
 
     def _expand(self, source: Location) -> Expansion:
         names = self._source_names

@@ -123,6 +123,9 @@ class S3Backend(Backend):
                 self.list(ListRequest(path, limit=1))
         return FileStat(path, is_dir=True, details=self._directory_details(path))
 
+    def _has_directory(self, path: str) -> bool | None:
+        return _listing.has_directory(self._client, path)
+
     def _directory_details(self, path: str) -> Mapping[str, Any]:
         return DIRECTORY if path else {}
 
@@ -140,7 +143,7 @@ class S3Backend(Backend):
         return _listing.list_versions(self._client, path, recursive)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
-        self._require_key(request.path)
+        self._refuse_bucket(request.path)
         self._reader.read(request, sink)
 
     def _open_batch(self) -> _ReadBatch | None:
@@ -166,7 +169,7 @@ class S3Backend(Backend):
         self._changes.set_metadata(self._client, path, dict(changes), dict(options))
 
     def delete(self, path: str, revision: str | None = None) -> None:
-        self._require_key(path)
+        self._refuse_bucket(path)
         version: Params = {"VersionId": revision} if revision else {}
         # S3 reports success for a missing key. A caller may have the right to delete but not to
         # look, and a delete marker answers 405, so only a plain "not found" stops here.
@@ -291,6 +294,13 @@ class S3Backend(Backend):
         """Replace all the tags of a file, or of one of its kept versions. It keeps its version."""
         self._require_key(path)
         _tags.set_tags(self._client, path, tags, revision)
+
+    def _refuse_bucket(self, path: str) -> None:
+        """As `_require_key`, but a bucket that does not exist is not called a directory."""
+        if not split(path)[1]:
+            with suppress(PermissionError):
+                self.stat(path)
+            raise os_error(errno.EISDIR, path)
 
     @staticmethod
     def _require_key(path: str) -> None:

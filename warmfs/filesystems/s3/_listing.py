@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
 from warmfs.filesystems.s3._objects import DIRECTORY, from_listing, split
 from warmfs.filesystems.s3._options import Params
 from warmfs.plugins import FileStat, ListRequest, Page
@@ -18,6 +19,30 @@ _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # And their access points.
 
 
 def list_objects(client: "Client", request: ListRequest) -> Page:
+    """Do `Backend.list`, for which a missing bucket has no entries."""
+    try:
+        return _list_bucket(client, request)
+    except FileNotFoundError:
+        if request.token:
+            raise
+        return Page([])
+
+
+def has_directory(client: "Client", path: str) -> bool | None:
+    """Whether anything lies below `path`, or None if one page cannot tell.
+
+    A missing bucket raises. The reply to a HEAD has no body, so it could not say what was missing.
+    """
+    try:
+        entries, token = _list_bucket(client, ListRequest(path, limit=1))
+    except FileNotFoundError as error:
+        if RefusalError.behind(error).code == NO_BUCKET:
+            raise
+        return False
+    return None if token and not entries else bool(entries)
+
+
+def _list_bucket(client: "Client", request: ListRequest) -> Page:
     bucket, key = split(request.path)
     prefix = (key + "/" if key else "") + request.prefix
     if bucket.endswith(_DIRECTORY_BUCKETS):  # They take only whole directories.
@@ -29,12 +54,7 @@ def list_objects(client: "Client", request: ListRequest) -> Page:
         params["ContinuationToken"] = request.token
     if request.limit:
         params["MaxKeys"] = min(request.limit, _PAGE_ENTRIES)
-    try:
-        reply = client.call("ListObjectsV2", request.path, **params)
-    except FileNotFoundError:
-        if request.token:
-            raise
-        return Page([])  # No such bucket.
+    reply = client.call("ListObjectsV2", request.path, **params)
     entries = _directories(request.path, prefix, reply)
     entries += [_entry(request.path, prefix, entry) for entry in reply.get("Contents", ())]
     if "IsTruncated" not in reply and not entries and "KeyCount" not in reply:
