@@ -143,6 +143,13 @@ def write_parts(scene):
     assert scene.store.get("out") == PARTS
 
 
+def create(scene):
+    scene.store.put("out", b"old")
+    scene.fs.rm_file(scene.store / "out")
+    scene.fs.pipe_file(scene.store / "out", SMALL, mode="create")
+    assert scene.store.get("out") == SMALL
+
+
 def append(scene):
     scene.store.put("out", b"old")
     with scene.fs.open(scene.store / "out", "ab") as file:
@@ -214,7 +221,7 @@ READS = (
     read_small, read_large, read_again, read_into, stream, pread, cat_file, cat_many, cat_ranges,
     cat_batch, iter_files, prefetch, load_checkpoint, info, ls, find,
 )  # fmt: skip
-WRITES = (write_small, write_parts, append, get, put, copy, move, rm, rm_tree)
+WRITES = (write_small, write_parts, create, append, get, put, copy, move, rm, rm_tree)
 OTHERS = (configure, clear_cache, ram_cache)
 
 

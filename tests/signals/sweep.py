@@ -107,7 +107,7 @@ class Audit:
     def __init__(self, scene, operation):
         self.scene, self.operation, self.place = scene, operation, "the start"
         self.problems = []
-        self._reported = set()
+        self._reported = leaked(scene, True)  # What earlier operations have left is theirs.
 
     def report(self, problem):
         self.problems.append(f"{self.operation.__name__} at {self.place}:\n    {problem}")

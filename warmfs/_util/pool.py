@@ -272,6 +272,13 @@ def start_thread(name: str, work: Callable[[], object]) -> bool:
     return True
 
 
+def start_shielded(name: str, task: Task[R]) -> None:
+    """Run `task` on a thread that handles no signals, which may be this one."""
+    exposed = threading.get_ident() == threading.main_thread().ident and not sys.is_finalizing()
+    if not (exposed and start_thread(name, partial(_run_at_depth, calls.depth, task.run))):
+        task.run()
+
+
 def _run_at_depth(depth: int, job: Callable[[], object]) -> None:
     calls.depth = depth
     job()

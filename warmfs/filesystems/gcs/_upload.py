@@ -4,11 +4,12 @@ import base64
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from warmfs._util.checksums import CRCS
+from warmfs._util.pool import Task, start_shielded
 from warmfs.errors import FileChangedError, TransientError
 from warmfs.filesystems._http import Body, Response
 from warmfs.filesystems._parts import Part, PartWriter, Upload
@@ -18,6 +19,11 @@ from warmfs.filesystems.gcs._resources import encode_crc, object_stat
 from warmfs.filesystems.gcs._resumable import Session, SessionLostError
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
+
+T = TypeVar("T")
+
+# How long a cancellation waits to learn the id of an upload that is being started.
+_START_SECONDS = 5.0
 
 
 class _ReportingUpload(Upload, Protocol):
@@ -81,6 +87,7 @@ class ObjectUpload:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._route: Multipart | Session | None = None
+        self._starting: Task[Any] | None = None
         self.result: FileStat | None = None
 
     def put(self, part: Part) -> None:
@@ -105,24 +112,30 @@ class ObjectUpload:
         self._target.client.retry.call(attempt)
 
     def _put_in_session(self, part: Part) -> None:
-        session = Session(self._target)
+        self._route = session = Session(self._target)
         try:
-            session.begin()
+            self._start(session.begin)
             self.result = session.finish(part.pieces, part.crc)
         except BaseException as error:
             if not isinstance(error, TimeoutError):  # Or the caller would wait twice as long.
                 with suppress(OSError):
-                    session.cancel()
+                    self.cancel()
             raise
 
     def begin(self) -> bool:
         # Each route is recorded before it begins, so that `cancel` finds it after an interrupt.
         self._route = multipart = Multipart(self._target)
-        if multipart.begin():
+        if self._start(multipart.begin):
             return True
         self._route = session = Session(self._target)
-        session.begin()
+        self._start(session.begin)
         return False
+
+    def _start(self, begin: Callable[[], T]) -> T:
+        """An interrupt must not come between the store's reply and the note of the upload's id."""
+        self._starting = task = Task(begin)
+        start_shielded("warmfs-gcs-start", task)
+        return task.result()
 
     def put_part(self, part: Part) -> str:
         assert self._route is not None
@@ -139,5 +152,7 @@ class ObjectUpload:
             self.result = self._route.finish([], crc)
 
     def cancel(self) -> None:
+        if self._starting and not self._starting.cancel():
+            self._starting.wait(_START_SECONDS)
         if self._route is not None:
             self._route.cancel()

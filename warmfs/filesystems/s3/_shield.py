@@ -5,13 +5,10 @@ for that. A handler that needs S3 would find its modules half imported, or wait 
 of a credential refresh, and a `KeyboardInterrupt` can leave that lock held.
 """
 
-import sys
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from warmfs._util.pool import Task, start_thread
-from warmfs._util.reentry import calls
+from warmfs._util.pool import Task, start_shielded
 
 T = TypeVar("T")
 
@@ -21,13 +18,6 @@ def shielded(job: Callable[[], T]) -> T:
 
     An interrupt reaches the caller at once, and the job runs on to its end.
     """
-    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
-        return job()
-    depth = calls.depth
-
-    def run() -> T:
-        calls.depth = depth
-        return job()
-
-    task = Task(run)
-    return task.result() if start_thread("warmfs-s3-setup", task.run) else job()
+    task = Task(job)
+    start_shielded("warmfs-s3-setup", task)
+    return task.result()
