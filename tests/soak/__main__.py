@@ -1,7 +1,10 @@
 """The soak's command line and its report. The exit status is 1 after any violation."""
 
 import argparse
+import math
+import os
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -11,6 +14,7 @@ from tests.soak import limits
 from tests.soak.conductor import soak
 from tests.soak.sabotage import SABOTAGES
 from tests.soak.stores import STORES
+from warmfs._util.extension import transport_name, transport_problem
 
 _PROGRESS_SECONDS = 20
 _SHOWN_PER_RULE = 5
@@ -36,6 +40,9 @@ def parse_arguments():
     add = parser.add_argument
     add("--operations", type=count, default=1_000_000, help="default: a million")
     add("--round", dest="round_size", type=count, default=16_000, help="default: 16000")
+    add("--duration", type=count, default=math.inf, help="start no round after so many seconds")
+    add("--transfers", type=count, default=6, help="large transfers in a round; default: 6")
+    add("--transport", choices=["both", "current"], default="both", help="default: both in turn")
     add("--seed", type=int, default=0)
     add("--backends", type=backend_list, default=list(STORES), help=f"default: {','.join(STORES)}")
     add("--seconds", type=count, default=3600, help="fail if it takes longer; default: an hour")
@@ -93,13 +100,36 @@ class Progress:
             print(f"{self._shown - self.began:.0f} s: {done}", flush=True)
 
 
+def on_both_transports(arguments):
+    """Half of the work on each. A process chooses its transport when it imports warmfs."""
+    command = [sys.executable, "-m", "tests.soak", *sys.argv[1:], "--transport", "current"]
+    for name in ("operations", "duration"):
+        if math.isfinite(amount := getattr(arguments, name)):
+            command += [f"--{name}", str(math.ceil(amount / 2))]
+    if problem := transport_problem():
+        sys.exit(f"the C extension is not in use: {problem}. Give --transport current.")
+    failed = False
+    for pure in ("0", "1"):
+        with subprocess.Popen(command, env=os.environ | {"WARMFS_PURE_PYTHON": pure}) as run:
+            try:
+                failed |= run.wait() != 0
+            finally:
+                run.terminate()
+        if failed and not arguments.keep_going:
+            break
+    return int(failed)
+
+
 def main():
     arguments = parse_arguments()
     loopback.enforce()
     # Unwind, so that no worker or folder is left behind.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    if arguments.transport == "both":
+        return on_both_transports(arguments)
+    print(f"transport: {transport_name()}", flush=True)
     progress = Progress()
-    result = soak(**vars(arguments), on_round=progress)
+    result = soak(arguments, progress)
     progress(result)
     report(result, arguments.seed, time.monotonic() - progress.began)
     return 1 if result.violations else 0

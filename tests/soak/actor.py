@@ -6,14 +6,17 @@ It judges nothing but errors that should never come. The rest is for the model.
 import errno
 import os
 import pickle
+import tempfile
 import time
 import traceback
+import zlib
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
 
 import warmfs
+import warmfs.checkpoint
 from tests.soak import files
-from tests.soak.content import CELL, STAMP_BITS, content
+from tests.soak.content import CELL, STAMP_BITS, content, tensors
 from tests.soak.history import Piece, Read, Tally, Violation, Write
 from warmfs import FileChangedError
 from warmfs._core.runtime import runtime
@@ -23,6 +26,10 @@ now = time.monotonic
 _READ_SIZES = [1, 17, 100, 100, 1000, 1000, 4096, 5000, 17_000, 70_000]
 _READABLE = [*files.STILL, *files.CHANGING, *files.LOGS]
 _READ_WEIGHTS = [2, 2, 2, 2, 1, 0.3] + [1.5] * len(files.CHANGING) + [1] * len(files.LOGS)
+# Shorter than a stall, and than some waits between retries.
+_SHORT_TIMEOUT_SECONDS = 0.1
+# Time for a request that was not stopped to write to a buffer that it no longer owns.
+_LATE_WRITE_SECONDS = 0.1
 _REFUSALS = {"create": FileExistsError, "replace": FileChangedError, "delete": FileNotFoundError}
 
 
@@ -58,6 +65,8 @@ class Evidence:
         if isinstance(error, FileChangedError):
             self.read = self.read._replace(changed_at=self.read.changed_at or now())
         elif isinstance(error, FileNotFoundError) and not self.read.found:
+            if self.read.file[1] in files.STILL | files.CHECKPOINTS:
+                raise error  # The model would object too, but could not show the traceback.
             self.read = self.read._replace(ended=now(), found=False)
         else:
             raise error
@@ -67,27 +76,94 @@ class Actor:
     """Uses one backend. `step` does one thing, which may take several calls."""
 
     def __init__(self, backend, address, journal, draw):
-        self._backend, self._address, self._journal, self._draw = backend, address, journal, draw
+        self.backend, self._address, self._journal, self._draw = backend, address, journal, draw
         self._fs = warmfs.filesystem(address.scheme, **address.options)
         self._calls = Counter()
+        self.interrupts = 0
+        """How many `KeyboardInterrupt`s have reached this caller."""
+
+    def choose(self, forks=True):
+        while True:
+            action = self._draw.choices(_ACTIONS, _WEIGHTS)[0]
+            if forks or action is not Actor.fork:
+                return action
 
     def step(self, action=None, *arguments):
         """Returns the number of operations."""
-        action = action or self._draw.choices(_ACTIONS, _WEIGHTS)[0]
+        action = action or self.choose()
         try:
             action(self, *arguments)
+        except KeyboardInterrupt:
+            self._interrupted()
         except Exception:
-            where = f"{action.__name__} on {self._backend} in process {os.getpid()}"
+            where = f"{action.__name__} on {self.backend} in process {os.getpid()}"
             self._journal.add(Violation("unexpected error", f"{where}\n{traceback.format_exc()}"))
         calls, self._calls = self._calls, Counter()
-        self._journal.add(Tally(self._backend, dict(calls)))
+        self._journal.add(Tally(self.backend, dict(calls)))
         return calls.total()
+
+    def count(self, title):
+        self._calls[title] += 1
+
+    def _interrupted(self):
+        self.interrupts += 1
+        self._calls["interrupt"] += 1
 
     # Reading.
 
-    def cat_file(self):
-        with self._reading("cat_file") as (path, evidence):
+    def cat_file(self, name=None):
+        with self._reading("cat_file", name) as (path, evidence):
             evidence.saw(Piece.of(self._fs.cat_file(path)))
+
+    def impatient_read(self):
+        """Only this reader may time out. Those who wait for its requests have their own timeout."""
+        options = self._address.options | {"timeout": _SHORT_TIMEOUT_SECONDS}
+        fs = warmfs.filesystem(self._address.scheme, **options)
+        try:
+            with self._reading("impatient read") as (path, evidence):
+                evidence.saw(Piece.of(fs.cat_file(path)))
+        except TimeoutError:
+            self._calls["own timeout"] += 1
+
+    def get(self, name=None):
+        """A failed copy leaves no file, not even a temporary one."""
+        beside = os.path.dirname(self._journal.path)
+        with (
+            tempfile.TemporaryDirectory(dir=beside) as folder,
+            self._reading("get", name) as (path, evidence),
+        ):
+            copy = os.path.join(folder, "copy")
+            try:
+                self._fs.get_file(path, copy)
+            except (FileChangedError, FileNotFoundError):
+                assert not os.listdir(folder)
+                raise
+            with open(copy, "rb") as file:
+                evidence.saw(Piece.of(file.read()))
+
+    def load(self, name):
+        """All the tensors come from one version."""
+        bounds = tensors(files.CHECKPOINTS[name])
+        names = self._draw.choice([None, self._draw.sample(list(bounds), 2)])
+        with self._reading("checkpoint.load", name) as (_, evidence):
+            options = self._address.options
+            loaded = warmfs.checkpoint.load(self._url(name), names, storage_options=options)
+            assert sorted(loaded) == sorted(names or bounds)
+            evidence.saw(*(Piece.of(loaded[each].data, *bounds[each]) for each in loaded))
+
+    def read_large(self):
+        """From the second byte there is no checksum, which would mend what went wrong."""
+        start, buffer = self._draw.choice([0, 1]), bytearray(files.LARGE_SIZE)
+        with self._reading("large read", files.LARGE) as (path, evidence), self._fs.open(path) as f:
+            try:
+                f.seek(start)
+                count = f.readinto(buffer)
+            except (KeyboardInterrupt, FileChangedError):
+                before = zlib.crc32(buffer)
+                time.sleep(_LATE_WRITE_SECONDS)
+                assert zlib.crc32(buffer) == before, "a buffer changed after its read had ended"
+                raise
+            evidence.saw(Piece.of(memoryview(buffer)[:count], start))
 
     def cat_range(self, name=None):
         with self._reading("cat_file range", name) as (path, evidence):
@@ -150,7 +226,7 @@ class Actor:
         ended, sizes = now(), {entry["name"]: entry["size"] for entry in entries}
         assert len(sizes) == len(entries), f"a name is listed twice in {entries}"
         for name in files.ALL:
-            size, file = sizes.get(self._path(name)), (self._backend, name)
+            size, file = sizes.get(self._path(name)), (self.backend, name)
             self._journal.add(Read(file, os.getpid(), "ls", began, ended, size is not None, size))
 
     def handle(self):
@@ -174,20 +250,35 @@ class Actor:
             for start in (0, 5000):
                 evidence.saw(Piece.of(file.read(5000), start, start + 5000))
             self._calls["fork"] += 1
-            seed = self._draw.getrandbits(64)
-            child = os.fork()
-            if not child:
-                try:
-                    self._draw.seed(seed)  # Or both sides would come to draw the same stamps.
-                    self._calls.clear()
-                    self.step(Actor._as_child, file, evidence)
-                finally:
-                    os._exit(0)
-            try:
+            with self._forked(Actor._as_child, file, evidence):
                 self._use(file, evidence, 8)
+
+    def fork_and_read_large(self):
+        """The child reads what another thread of its parent is reading or writing."""
+        with self._forked(Actor._as_child_of_a_transfer):
+            self._calls["fork in a transfer"] += 1
+
+    @contextmanager
+    def _forked(self, action, *arguments):
+        seed = self._draw.getrandbits(64)
+        child = os.fork()
+        if not child:
+            try:
+                self._draw.seed(seed)  # Or both sides would come to draw the same stamps.
+                self._calls.clear()
+                self.step(action, *arguments)
             finally:
-                status = os.waitpid(child, 0)[1]
-            assert status == 0, f"the child ended with {os.waitstatus_to_exitcode(status)}"
+                os._exit(0)
+        try:
+            yield
+        finally:
+            status = os.waitpid(child, 0)[1]
+        assert status == 0, f"the child ended with {os.waitstatus_to_exitcode(status)}"
+
+    def _as_child_of_a_transfer(self):
+        self.read_large()
+        self.handle()
+        audit()
 
     def _as_child(self, file, evidence):
         self._use(file, evidence, 8)
@@ -197,7 +288,7 @@ class Actor:
         audit()
 
     def _use(self, file, evidence, count):
-        """Go on after a `FileChangedError`: what the handle still gives must be of its version."""
+        """Go on after a change or an interrupt: what the handle gives must be of its version."""
         call = "read"
         for _ in range(count):
             if self._draw.random() < 0.4:
@@ -207,6 +298,8 @@ class Actor:
                 self._call(file, evidence, call)
             except FileChangedError as error:
                 evidence.failed(error)
+            except KeyboardInterrupt:
+                self._interrupted()
 
     def _call(self, file, evidence, call):
         size = self._draw.choice(_READ_SIZES)
@@ -268,8 +361,9 @@ class Actor:
         way = self._draw.choice(["exception", "text", "discard", "uncommitted", "dropped"])
         with self._writing(call, name, size, abort=True) as (path, data), suppress(GivingUp):
             if way in ("exception", "text"):
-                with self._fs.open(path, mode[0] if way == "text" else mode) as file:
-                    file.write(data.decode() if way == "text" else data)
+                text = {"encoding": "latin-1"} if way == "text" else {}
+                with self._fs.open(path, mode[0] if text else mode, **text) as file:
+                    file.write(data.decode(**text) if text else data)
                     file.flush()
                     raise GivingUp
             file = self._fs.open(path, mode, autocommit=way != "uncommitted")
@@ -280,9 +374,16 @@ class Actor:
                 file.discard()
             del file
 
-    def large(self, abort):
-        (self.abort if abort else self.overwrite)(files.LARGE, files.LARGE_SIZE)
-        self.cat_range(files.LARGE)
+    def save(self, name):
+        self.overwrite(name, files.CHECKPOINTS[name])
+
+    def handle_sigterm(self):
+        """What a job does when it is preempted, and one thing more."""
+        self._calls["SIGTERM handler"] += 1
+        self.save(files.SAVED)
+        self.load(files.SAVED)
+        self.cat_file()
+        self.choose(forks=False)(self)
 
     def _send(self, path, mode, data, **options):
         cut = self._draw.randint(0, len(data))
@@ -298,16 +399,19 @@ class Actor:
         stamp = self._draw.getrandbits(STAMP_BITS)
         data = content(stamp, size)
         self._calls["abort" if abort else call] += 1
-        write = Write((self._backend, name), os.getpid(), call, stamp, size, now(), base=base)
+        write = Write((self.backend, name), os.getpid(), call, stamp, size, now(), base=base)
         self._journal.add(write)
         try:
             yield self._path(name), data
             outcome = "aborted" if abort else "acknowledged"
         except _REFUSALS.get(call, ()):
             outcome = "refused"
+        except (KeyboardInterrupt, SystemExit):
+            self._journal.add(write._replace(outcome="aborted" if abort else "interrupted"))
+            raise
         except OSError as error:
             # How warmfs says that a reply was lost, and that the store cannot tell what it was.
-            if error.errno != errno.EIO or self._backend == "posix" or call == "overwrite":
+            if error.errno != errno.EIO or self.backend == "posix" or call == "overwrite":
                 raise
             outcome = "in doubt"
         self._journal.add(write._replace(ended=now(), outcome=outcome))
@@ -327,7 +431,7 @@ class Actor:
             self._journal.add(evidence.read)
 
     def _evidence(self, name, call, began):
-        return Evidence((self._backend, name), call, began)
+        return Evidence((self.backend, name), call, began)
 
     def _name(self):
         return self._draw.choices(_READABLE, _READ_WEIGHTS)[0]
@@ -357,6 +461,8 @@ _ACTIONS, _WEIGHTS = zip(
     (Actor.cat_range, 16),
     (Actor.cat_file, 8),
     (Actor.cat_ranges, 3),
+    (Actor.impatient_read, 2),
+    (Actor.get, 1),
     (Actor.pickled_handle, 3),
     (Actor.iter_files, 1.5),
     (Actor.prefetch, 2),

@@ -16,7 +16,7 @@ HANG_SECONDS = 45
 context = multiprocessing.get_context("forkserver")
 # A killed worker is replaced in each round, and these imports would take longer than the round.
 context.set_forkserver_preload(
-    ["tests.soak.worker", "botocore.session", "google.oauth2.service_account", "requests"]
+    ["tests.soak.worker", "botocore.session", "google.oauth2.service_account", "numpy", "requests"]
 )
 
 

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tests.soak import files, limits, model
+from tests.soak import files, limits, model, transfers
 from tests.soak.child import HANG_SECONDS, Broken, Child, context
 from tests.soak.content import STAMP_BITS, content
 from tests.soak.files import KIB, MIB
@@ -38,6 +38,8 @@ _CACHES = [["private worker"], ["private victim"], ["shared worker", "shared vic
 
 # The relative size of a round that this backend leads. moto is ten times as slow as the others.
 _ROUND_SHARES = {"posix": 1, "gcs": 1, "s3": 0.1}
+# The chance that a worker is sent each signal, every time the conductor looks at its progress.
+_SIGNAL_CHANCES = {signal.SIGINT: 0.06, signal.SIGTERM: 0.01}
 _STAMPEDE_SIZE = 100_000
 # After this long without a byte, a process gives up waiting for another's request, by design.
 _STAMPEDE_SECONDS = 2.0
@@ -59,9 +61,12 @@ class Result:
         return sum(calls.total() for calls in self.calls.values())
 
 
-def soak(operations, round_size, seed, backends, seconds, sabotage, keep_going, on_round):
-    """Ends after the first round with a violation; under sabotage, with the one that is due."""
-    result, give_up = Result(), time.monotonic() + seconds
+def soak(options, on_round):
+    """Ends after the first round with a violation; under sabotage, with the one that is due.
+
+    `options` are those of the command line.
+    """
+    result, began, sabotage = Result(), time.monotonic(), options.sabotage
 
     def caught():
         rules = {violation.rule for violation in result.violations}
@@ -69,15 +74,18 @@ def soak(operations, round_size, seed, backends, seconds, sabotage, keep_going, 
 
     with ExitStack() as stack:
         try:
-            conductor = Conductor(stack, result, seed, backends, sabotage)
-            for number, lead in enumerate(itertools.cycle(backends)):
-                left = operations - result.operations
-                if left <= 0 or (caught() and not keep_going):
+            conductor = Conductor(stack, result, options.seed, options.backends, sabotage)
+            for number, lead in enumerate(itertools.cycle(options.backends)):
+                left, seconds = options.operations - result.operations, time.monotonic() - began
+                finished = left <= 0 or seconds > options.duration
+                if finished or (caught() and not options.keep_going):
                     break
-                if time.monotonic() > give_up:
-                    raise Broken("out of time", f"{left} operations were left after {seconds} s")
-                quota = math.ceil(round_size * _ROUND_SHARES[lead])
-                conductor.round(number, lead, min(quota, left))
+                if seconds > options.seconds:
+                    raise Broken(
+                        "out of time", f"{left} operations were left after {seconds:.0f} s"
+                    )
+                quota = math.ceil(options.round_size * _ROUND_SHARES[lead])
+                conductor.round(number, lead, min(quota, left), options.transfers)
                 on_round(result)
         except Broken as broken:
             result.violations.append(Violation(*broken.args))
@@ -103,7 +111,8 @@ class Conductor:
             address = store.call("address")
             options = {**address.options, "timeout": _DEADLINE_SECONDS}
             self._addresses[backend] = address._replace(options=options)
-            sizes = files.STILL | {name: self._draw.choice(files.SIZES) for name in files.CHANGING}
+            sizes = {name: self._draw.choice(files.SIZES) for name in files.CHANGING}
+            sizes |= files.STILL | files.CHECKPOINTS
             self._contents[backend] = {
                 name: self._put(backend, name, sizes[name]) for name in sizes
             }
@@ -111,34 +120,40 @@ class Conductor:
         self._journals = {name: Journal(os.path.join(folder, name)) for name in _WORKERS}
         for name in _WORKERS:
             self._start(name)
+        self._ask_all("stats")  # No signal may come before the workers have their handlers.
         self._tidied = -math.inf
 
-    def round(self, number, lead, quota):
+    def round(self, number, lead, quota, transfer_count):
         """Most operations go to `lead`, so that they race. The rest compete for the same cache."""
         weights = {backend: 1 for backend in self._stores if backend != "s3"} | {lead: 15}
-        seed, turn = f"{self._seed} {number}", number // len(self._stores)
+        seed, plans = f"{self._seed} {number}", defaultdict(list)
+        for index in range(number * transfer_count, (number + 1) * transfer_count):
+            plan = transfers.plan(index, lead, self._draw)
+            # A process that is to exit by itself must not be killed with its parent.
+            names = _SURVIVORS if plan.disruption == "exit" else list(_WORKERS)
+            plans[self._draw.choice(names)].append(plan)
         for backend in weights:
             self._stores[backend].call("misbehave", seed)
         # So that no cache may hold anything older than the contents that the model starts from.
         time.sleep(max(self._tidied + STAT_MAX_AGE - time.monotonic(), 0))
         self._progress[:] = [0] * len(_WORKERS)
         for name, worker in self._workers.items():
-            large = (lead, turn % 2 == 0) if name == _SURVIVORS[turn // 2 % 2] else None
-            worker.send("run", seed, weights, quota, large)
+            worker.send("run", seed, weights, quota, plans[name])
         self._disturb(lead, quota)
         for backend in weights:
             self._stores[backend].call("behave")
         for name, gauges in self._ask_all("rest").items():
             if name in _SURVIVORS:
                 self._result.gauges[name].append(gauges)
+        self._copy(lead)
         self._stampede(lead, number)
         self._judge(weights)
         self._result.events["rounds"] += 1
 
     def _disturb(self, lead, quota):
-        """Stop one worker for a while, kill one, expire the tokens, and watch for a hang."""
+        """Stop one worker for a while, kill one, expire tokens, send signals, watch for a hang."""
         stopped, victim = self._draw.choice(list(_WORKERS)), self._draw.choice(_VICTIMS)
-        running = dict(self._workers)
+        running, dice = dict(self._workers), random.Random(self._draw.random())
 
         def stop():
             worker = self._workers[stopped]
@@ -166,13 +181,21 @@ class Conductor:
                 raise [worker.hung() for worker in running.values()][0]  # noqa: RUF015 (all print)
             while due and due[-1][0] <= done:
                 events[due.pop()[1]]()
+            for worker, number in itertools.product(running.values(), _SIGNAL_CHANCES):
+                if dice.random() < _SIGNAL_CHANCES[number]:
+                    worker.signal(number)
             for name in [name for name, worker in running.items() if worker.ready()]:
                 running.pop(name).receive()
+
+    def _copy(self, backend):
+        """With empty caches, so that whatever a copy adds to them shows."""
+        self._ask_all("empty_cache")
+        for name, cached in self._ask_all("copy", backend).items():
+            self._result.violations += limits.check_copy_uncached(f"the {name}", cached)
 
     def _stampede(self, backend, number):
         """With no faults and an empty cache that the file fits, each byte is fetched once."""
         store, result = self._stores[backend], self._result
-        self._ask_all("empty_cache")
         self._take_stats()
         names = [f"stampede/{number}-{index}" for index in range(len(_CACHES))]
         contents = [self._put(backend, name, _STAMPEDE_SIZE) for name in names]
@@ -257,9 +280,9 @@ class Conductor:
             self._result.events[counter] += sum(getattr(each, counter) for each in stats.values())
         return stats
 
-    def _ask_all(self, method):
+    def _ask_all(self, method, *arguments):
         for worker in self._workers.values():
-            worker.send(method)
+            worker.send(method, *arguments)
         return {name: worker.receive() for name, worker in self._workers.items()}
 
     def _put(self, backend, name, size):

@@ -53,7 +53,10 @@ class Write(NamedTuple):
     began: float
     ended: float = math.inf
     outcome: str = "unknown"
-    """Or "acknowledged", "refused" (its condition failed), "aborted" or "in doubt"."""
+    """Or "acknowledged", "refused" (its condition failed), "aborted", "in doubt" or "interrupted".
+
+    An interrupted write has no end, since its last request may land after the caller has left.
+    """
     base: Read | None = None
     """The read that gave a "replace" its version."""
 

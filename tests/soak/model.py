@@ -16,7 +16,7 @@ from functools import cached_property, partial
 from tests.soak.content import content, stamp_at
 from tests.soak.history import Piece, Read, Violation
 
-_MAY_SHOW = ("acknowledged", "unknown", "in doubt")
+_MAY_SHOW = ("acknowledged", "unknown", "in doubt", "interrupted")
 _WRITES_SHOWN = 8
 
 

@@ -9,6 +9,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.soak.files import LARGE, MIB
+
 BUCKET = "soak"
 
 # The share of requests that each fault strikes, among those that it can.
@@ -18,6 +20,8 @@ _S3_RATE = 0.015
 _EMPTY_PAGE_RATE = 0.25
 # Longer than warmfs waits before it hedges.
 _STALL_SECONDS, _STALL_RATE = 1.5, 0.0003
+# Large requests are few, so more of them are cut or stalled far into their bodies.
+_LARGE_RATE = 0.05
 # Keeps a request in flight for long enough that other readers come to want its blocks.
 _LATENCY_SECONDS = 0.02
 
@@ -141,6 +145,9 @@ class GCS(Store):
         inject("ignored range", kind="download", ignore_range=True)
         inject("empty page", _EMPTY_PAGE_RATE, kind="list", page_size=0)
         inject("stall", _STALL_RATE, kind="download", hang=_STALL_SECONDS)
+        large = {"kind": "download", "name": LARGE}
+        inject("cut body", _LARGE_RATE, **large, cut_after=draw.randrange(MIB))
+        inject("stall", _LARGE_RATE / 5, **large, hang=_STALL_SECONDS, hang_after=MIB // 3)
 
     def behave(self):
         from warmfs.testing import Fault

@@ -1,21 +1,21 @@
 """One process that uses warmfs, with the same settings for all its life."""
 
 import gc
-import logging
 import math
 import mmap
 import os
 import random
 import sys
+import tempfile
 import threading
-import traceback
-import warnings
 
 import warmfs
-from tests.soak import files
-from tests.soak.actor import Actor, GivingUp, audit
+from tests.soak import files, transfers
+from tests.soak.actor import Actor, audit
+from tests.soak.complaints import report_complaints
 from tests.soak.history import Journal, Violation
 from tests.soak.sabotage import SABOTAGES
+from tests.soak.signals import Signals
 from tests.support import eventually, in_threads
 from warmfs._core.runtime import runtime
 from warmfs.cache._shared import store as shared_store
@@ -29,31 +29,53 @@ class Worker:
     def __init__(self, slot, settings, addresses, journal, progress, sabotage):
         self._slot, self._addresses, self._progress = slot, addresses, progress
         self._journal = Journal(journal)
-        self._report_complaints()
+        self._settings = settings
+        self._signals = Signals(self._journal)
+        report_complaints(self._journal, self._signals)
         shared_store.MIN_RUNS = 8  # Or a cache this small would hold single blocks only.
         warmfs.configure(**settings)
         if sabotage:
             SABOTAGES[sabotage].apply()
         gc.freeze()  # Collections pass over the imported modules.
 
-    def run(self, seed, weights, quota, large):
-        """`weights` are the backends' shares. `large` is None or (backend, whether to abort)."""
+    def run(self, seed, weights, quota, plans):
+        """`weights` are the backends' shares. The main thread takes the signals and the `plans`."""
 
-        def work(thread):
-            draw = random.Random(f"{seed} {self._slot} {thread}")
-            actors = {
+        def actors_of(role):
+            draw = random.Random(f"{seed} {self._slot} {role}")
+            return draw, {
                 backend: Actor(backend, self._addresses[backend], self._journal, draw)
                 for backend in weights
             }
-            if large and not thread:
-                actors[large[0]].step(Actor.large, large[1])
+
+        def work(draw, actors, step):
             while sum(self._progress) < quota:
-                done = draw.choices(list(actors.values()), weights.values())[0].step()
+                done = step(draw.choices(list(actors.values()), weights.values())[0])
                 self._progress[self._slot] += done
                 if draw.random() < 0.01:
                     audit()
 
-        in_threads(THREADS, work)
+        def step_under_signals(actor):
+            return self._signals.step(actor, handlers[actor.backend], actor.choose(forks=False))
+
+        others = [
+            threading.Thread(target=work, args=(*actors_of(number), Actor.step))
+            for number in range(1, THREADS)
+        ]
+        (draw, actors), (_, handlers), (_, forkers) = map(actors_of, ("main", "handler", "forker"))
+        for thread in others:
+            thread.start()
+        for plan in plans:
+            cast = (each[plan.backend] for each in (actors, handlers, forkers))
+            if plan.disruption == "exit":
+                address = self._addresses[plan.backend]
+                transfers.run_and_exit(plan, address, self._settings, self._journal)
+            else:
+                transfers.run(plan, self._signals, *cast)
+            self._progress[self._slot] += 1
+        work(draw, actors, step_under_signals)
+        for thread in others:
+            thread.join()
 
     def rest(self):
         """Wait for the last read-ahead, audit the cache, and read the gauges."""
@@ -76,6 +98,22 @@ class Worker:
     def empty_cache(self):
         warmfs.clear_cache(shared=runtime.caches.blocks.shared is not None)
 
+    def copy(self, backend):
+        """The bytes that copies add to the process's cache and to the shared tier."""
+        scheme, root, options = self._addresses[backend]
+        blocks = runtime.caches.blocks
+
+        def held():
+            return blocks.table.size, blocks.shared.size() if blocks.shared else 0
+
+        before = held()
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [f"{root}/{name}" for name in list(files.STILL)[2::2]]
+            warmfs.filesystem(scheme, **options).get(paths, f"{folder}/")
+        # The shared tier may keep the files' stats, in a page each from each of its two processes.
+        private, shared = (now - then for then, now in zip(before, held(), strict=True))
+        return max(private, 0), max(shared - 2 * len(paths) * mmap.PAGESIZE, 0)
+
     def stampede(self, backend, name, expected):
         """Read all of one file on many threads at once, in different ways."""
         scheme, root, options = self._addresses[backend]
@@ -95,26 +133,3 @@ class Worker:
 
         if any(data != expected for data in in_threads(2 * THREADS, read)):
             self._journal.add(Violation("wrong bytes", f"in a stampede for {name} on {backend}"))
-
-    def _report_complaints(self):
-        """Whatever would only have been printed fails the run."""
-
-        def report(text):
-            self._journal.add(Violation("unexpected error", f"in process {os.getpid()}: {text}"))
-
-        def report_exception(event):
-            report("".join(traceback.format_exception(event.exc_value)))
-
-        def report_log(record):
-            # The warning that a write was given up is due, if it really was.
-            due = isinstance(sys.exception(), GivingUp) and "closed by an exception" in record.msg
-            if not due:
-                report(record.getMessage())
-
-        handler = logging.Handler(logging.WARNING)
-        handler.emit = report_log
-        logging.getLogger("warmfs").addHandler(handler)
-        sys.unraisablehook = threading.excepthook = report_exception
-        warnings.showwarning = lambda message, *rest: report(message)
-        warnings.filterwarnings("ignore", ".* was never (closed|committed)")
-        warnings.filterwarnings("ignore", ".* use of fork", DeprecationWarning)

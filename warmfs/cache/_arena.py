@@ -19,6 +19,8 @@ _SLAB_BYTES = 32 * 1024 * 1024
 # Free slots that stay resident. A block's memory is allocated right after its victim is evicted,
 # so few are needed.
 _SPARE_BYTES = 8 * 1024 * 1024
+# Fewer stay once a block finds none of its size, since the rest are then unlikely to be wanted.
+_MISFIT_BYTES = 2 * 1024 * 1024
 # AMD's Zen 3 copies at a quarter of its speed when the target lies 1 to 31 bytes further into its
 # page than the source, and malloc puts every large buffer 16 bytes in. So large blocks start in
 # the middle of a page.
@@ -85,6 +87,8 @@ class Arena:
             self._spare_bytes -= length
             slot.slab, slot.start = spare.slab, spare.start
         else:
+            if self._spare_bytes > _MISFIT_BYTES:
+                self.collect(_MISFIT_BYTES)
             if self._next + length > len(self._slab):
                 self._add_slab(length)
             slot.slab, slot.start = self._slab, self._next

@@ -1,0 +1,75 @@
+"""What SIGINT and SIGTERM do to a worker's main thread. The conductor sends them at random."""
+
+import os
+import signal
+import traceback
+
+import warmfs
+from tests.soak.actor import Actor
+from tests.soak.history import Violation
+
+_PACKAGE = os.path.dirname(warmfs.__file__) + os.sep
+
+
+def is_inside_warmfs(frame):
+    while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame is not None
+
+
+class Signals:
+    """A signal counts only inside warmfs, since the soak's own records could not bear one."""
+
+    def __init__(self, journal):
+        self._journal = journal
+        self._handler = None
+        """The actor that SIGTERM runs. None between steps, and while it runs."""
+        self._interruptible = False
+        self._raised = []
+        """Where each `KeyboardInterrupt` of this step was raised."""
+        signal.signal(signal.SIGINT, self._on_sigint)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def step(self, actor, handler, action, *arguments, interruptible=True):
+        """`actor.step`, during which each interrupt must reach the actor."""
+        before, self._raised = actor.interrupts, []
+        self._handler, self._interruptible = handler, interruptible
+        try:
+            done = actor.step(action, *arguments)
+        finally:
+            self._handler = None
+        if actor.interrupts - before < len(self._raised):
+            places = "\nor at\n".join("".join(stack.format()) for stack in self._raised)
+            self._journal.add(Violation("interrupt lost", f"it was raised at\n{places}"))
+        return done
+
+    def excuse(self, error):
+        """Whether `error` is an interrupt that Python itself dropped, through no fault of warmfs.
+
+        That happens in any finaliser. warmfs has only one, which aborts a write that was dropped.
+        """
+        if not isinstance(error, KeyboardInterrupt) or not self._raised:
+            return False
+        finaliser = error.__traceback__.tb_frame.f_code
+        ours = finaliser.co_filename.startswith(_PACKAGE)
+        if ours and finaliser.co_qualname != "WriteFile.__del__":
+            return False
+        self._raised.pop()
+        return True
+
+    def _on_sigint(self, number, frame):
+        # One at a time: a second Ctrl-C is meant to cut the cleaning up after the first short.
+        if self._handler and self._interruptible and is_inside_warmfs(frame):
+            self._interruptible = False
+            stack = traceback.walk_stack(frame)
+            self._raised.append(traceback.StackSummary.extract(stack, lookup_lines=False))
+            self._raised[-1].reverse()
+            raise KeyboardInterrupt
+
+    def _on_sigterm(self, number, frame):
+        handler, self._handler = self._handler, None
+        try:
+            if handler and is_inside_warmfs(frame):
+                handler.step(Actor.handle_sigterm)
+        finally:
+            self._handler = handler
