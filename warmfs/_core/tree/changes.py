@@ -10,7 +10,7 @@ from warmfs._core.store import Store
 from warmfs._core.tree.namespace import Namespace
 from warmfs._core.tree.paths import parent
 from warmfs._core.tree.visible import VisibleNamespace
-from warmfs._core.write.file import denial_as_error
+from warmfs._core.write.upload import denial_as_error
 from warmfs.errors import TransientError, os_error
 from warmfs.plugins import Capability
 

@@ -20,7 +20,8 @@ from warmfs._core.tree.namespace import bulk
 from warmfs._core.tree.paths import Location, ancestors, basename, parent
 from warmfs._core.tree.plan import Locations, Pair, Planner, check_distinct
 from warmfs._core.tree.progress import SILENT, Progress
-from warmfs._core.write.file import WriteFile, denial_as_error
+from warmfs._core.write.file import WriteFile
+from warmfs._core.write.upload import denial_as_error
 from warmfs.errors import UnsupportedError, changed
 from warmfs.plugins import Capability, FileStat, WriteRequest
 
