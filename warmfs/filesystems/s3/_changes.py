@@ -331,7 +331,7 @@ def _copy_at_once(
     if "Tagging" in params:
         params = {"TaggingDirective": "REPLACE", **params}
     try:
-        with client.overlaps.refused(client, path):
+        with client.overlaps.refused(path):
             shared = source.params(params)
             reply = client.retry.call(lambda: client.call("CopyObject", path, shared, source.size))
     except OSError as error:

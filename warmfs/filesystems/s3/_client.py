@@ -70,7 +70,7 @@ class Client:
         self._client, self._keys = session.client, session.keys
         self.url, self.is_aws = session.url, session.is_aws
         self.equal_parts = options.fixed_upload_size or _wire.host_of(self.url).endswith(_R2_HOST)
-        self.overlaps = Overlaps()
+        self.overlaps = Overlaps(self._call_with_retries)
         self.transport = session.open_transport()
         self.sends_crc = session.setting("request_checksum_calculation") != "when_required"
         """Cleared once the store has refused a CRC. Uploads then carry an MD5."""
@@ -150,6 +150,9 @@ class Client:
         with self._attempting(_Attempt(method, self.credentials()), path):
             params = {**params, "Bucket": bucket, "Key": key}
             return str(client.generate_presigned_url(method, params, seconds))
+
+    def _call_with_retries(self, operation: str, path: str, **params: Any) -> Any:
+        return self.retry.call(lambda: self.call(operation, path, **params))
 
     def _put(self, attempt: _Attempt, path: str, params: Params) -> Any:
         if request := self._puts.request(attempt.keys, params):

@@ -10,13 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from warmfs._util.latch import Latch
 from warmfs.filesystems.s3._objects import split
-
-if TYPE_CHECKING:
-    from warmfs.filesystems.s3._client import Client
 
 _log = logging.getLogger("warmfs.write")
 
@@ -65,7 +62,9 @@ class _Directory:
 
 
 class Overlaps:
-    def __init__(self) -> None:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        """`call(operation, path, **params)` runs one of S3's operations, with retries."""
+        self._call = call
         self.is_minio = False
         self._directories: dict[str, float] = {}  # When each was seen to be no file.
         self._busy: dict[str, _Directory] = {}
@@ -77,52 +76,51 @@ class Overlaps:
             self.is_minio = True
 
     @contextmanager
-    def refused(self, client: "Client", path: str) -> Iterator[None]:
+    def refused(self, path: str) -> Iterator[None]:
         """Put this around the request that publishes `path`."""
         checked = self.is_minio
         if checked:
-            self._check(client, path)
+            self._check(path)
         try:
             yield
         finally:
             self._directories.pop(path, None)
         if self.is_minio and not checked:  # This was the first reply.
             try:
-                self._check(client, path)
+                self._check(path)
             except OSError as error:
                 _log.warning("stored %r, but: %s", path, error)
 
-    def _check(self, client: "Client", path: str) -> None:
+    def _check(self, path: str) -> None:
         bucket, key = split(path)
         key = key.lstrip("/")  # As MinIO does.
-
-        def ask(operation: str, path: str, **params: Any) -> Any:
-            try:
-                return client.retry.call(lambda: client.call(operation, path, **params))
-            except TimeoutError:
-                raise
-            except OSError:
-                return {}  # Nothing is there, or the caller may write but not look.
-
         if "//" in key:
             return  # The write itself will be refused, with a better reason.
         if len(self._directories) > _MAX_DIRECTORIES:
             self._busy.clear()  # They rely on `_directories` to know of this client's writes.
             self._directories.clear()
         for above in (f"{bucket}/{key[:at]}" for at, mark in enumerate(key) if mark == "/"):
-            if not self._is_trusted(above) and self._is_file(ask, above):
+            if not self._is_trusted(above) and self._is_file(above):
                 message = f"MinIO would hide this from listings, since {above!r} is a file"
                 raise OSError(errno.ENOTDIR, message, path)
-        if not key.endswith("/") and self._may_be_directory(ask, bucket, key):
-            below = ask("ListObjectsV2", bucket, Prefix=key + "/", MaxKeys=2).get("Contents", ())
-            if any(entry.get("Key") != key + "/" for entry in below):
+        if not key.endswith("/") and self._may_be_directory(bucket, key):
+            below = self._ask("ListObjectsV2", bucket, Prefix=key + "/", MaxKeys=2)
+            if any(entry.get("Key") != key + "/" for entry in below.get("Contents", ())):
                 message = "On MinIO, a file of this name would hide the directory from listings"
                 raise OSError(errno.EISDIR, message, path)
+
+    def _ask(self, operation: str, path: str, **params: Any) -> Any:
+        try:
+            return self._call(operation, path, **params)
+        except TimeoutError:
+            raise
+        except OSError:
+            return {}  # Nothing is there, or the caller may write but not look.
 
     def _is_trusted(self, above: str) -> bool:
         return time.monotonic() < self._directories.get(above, -_TRUST_SECONDS) + _TRUST_SECONDS
 
-    def _is_file(self, ask: Callable[..., Any], above: str) -> bool:
+    def _is_file(self, above: str) -> bool:
         """Threads that start on a directory together share one request."""
         ours = Latch()
         try:
@@ -131,7 +129,7 @@ class Overlaps:
             if self._is_trusted(above):
                 return False
             now = time.monotonic()
-            if ask("HeadObject", above):
+            if self._ask("HeadObject", above):
                 return True
             self._directories[above] = now
             return False
@@ -139,7 +137,7 @@ class Overlaps:
             self._asking.pop(above, None)
             ours.set()
 
-    def _may_be_directory(self, ask: Callable[..., Any], bucket: str, key: str) -> bool:
+    def _may_be_directory(self, bucket: str, key: str) -> bool:
         """False if a recent listing of the parent, and this client's own writes, rule that out."""
         prefix = key[: key.rfind("/") + 1]
         name = f"{bucket}/{prefix}"
@@ -147,7 +145,9 @@ class Overlaps:
         if known.listed.wait(_WAIT_SECONDS) and time.monotonic() >= known.trusted_until:
             known.writes = writes = known.writes + 1
             if writes >= _WRITES_TO_LIST and writes.bit_count() == 1:
-                known.list(partial(ask, "ListObjectsV2", bucket, Prefix=prefix, Delimiter="/"))
+                known.list(
+                    partial(self._ask, "ListObjectsV2", bucket, Prefix=prefix, Delimiter="/")
+                )
         is_trusted = time.monotonic() < known.trusted_until
         ours = f"{bucket}/{key}" in self._directories
         return ours or not is_trusted or f"{key}/" in known.subdirectories

@@ -376,7 +376,7 @@ class S3Upload:
                 raise
 
         try:
-            with self._client.overlaps.refused(self._client, self._path):
+            with self._client.overlaps.refused(self._path):
                 self._record(self._client.retry.call(attempt), size)
         except OSError as error:
             refusal = RefusalError.behind(error)
