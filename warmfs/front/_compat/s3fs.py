@@ -6,7 +6,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from warmfs._core.write.file import WriteFile, denial_as_error
+from warmfs._core.write.file import WriteFile
+from warmfs._core.write.upload import denial_as_error
 from warmfs.errors import UnsupportedError
 from warmfs.front._async import twin
 from warmfs.front._compat.cloud import CloudMethods
