@@ -27,7 +27,7 @@ PACKAGE = os.path.dirname(warmfs.__file__)
 SERVER = f"{PACKAGE}/testing"
 # Each step in these counts. In other libraries, the first step under a call of warmfs's does.
 DELICATE = {module.__file__ for module in (contextlib, threading, weakref, _base)}
-PATIENCE_SECONDS = float(os.environ.get("PAT", 20))
+PATIENCE_SECONDS = 20
 
 
 class Places:

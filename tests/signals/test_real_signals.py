@@ -46,4 +46,6 @@ def test_a_sigterm_handler_saves_a_checkpoint_whatever_it_interrupts(stores, sch
         finish(process)
     finally:
         process.kill()
-    assert [store.get(f"shard.{n}") for n in range(turns)] == [b"state %d" % n for n in range(turns)]
+    assert [store.get(f"shard.{n}") for n in range(turns)] == [
+        b"state %d" % n for n in range(turns)
+    ]

@@ -37,10 +37,7 @@ def test_sweep(kind, scheme, tier, stores, tmp_path):
     places = Places(stride, (SWEEP, kind, scheme, tier), callers=SWEEP == "callers")
     scene, problems = Scene(stores(scheme), tier == "shared", tmp_path), []
     for operation in READS + WRITES + OTHERS:
-        if os.environ.get("OPS") and operation.__name__ not in os.environ["OPS"].split(","): continue
-        import time; n, t = places.count, time.process_time()
-        problems += (new := SWEEPS[kind](scene, operation, places))
-        print(kind, scheme, tier, operation.__name__, places.count - n, round(time.process_time() - t, 2), *new, sep=" | ", flush=True)
+        problems += SWEEPS[kind](scene, operation, places)
     print(f"{kind} {scheme} {tier}: {places.count} places")
     assert not problems, "\n".join(problems)
     assert places.count
