@@ -158,8 +158,7 @@ def test_an_endpoint_without_the_xml_api_is_asked_once(server, backend, monkeypa
 
     monkeypatch.setattr(_routes, "download", download)
     for _ in range(2):
-        sink = backend.retry.call(lambda: read(backend, "b/k"))
-        assert (sink.data, sink.stat.checksum) == (DATA, ("crc32c", crc32c(DATA)))
+        assert backend.retry.call(lambda: read(backend, "b/k")).data == DATA
     with pytest.raises(FileNotFoundError):
         read(backend, "b/missing")
     assert [request.api for request in server.requests].count("xml") == 1

@@ -1,4 +1,4 @@
-import select
+import selectors
 import socket
 import socketserver
 import threading
@@ -58,7 +58,10 @@ class Proxy(socketserver.StreamRequestHandler):
             port = int(address.rpartition(":")[2])
             with socket.create_connection(("127.0.0.1", port)) as store, suppress(OSError):
                 other = {store: self.connection, self.connection: store}
-                while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                selector = selectors.PollSelector()
+                for each in other:
+                    selector.register(each, selectors.EVENT_READ)
+                while data := (ready := selector.select()[0][0].fileobj).recv(65536):
                     other[ready].sendall(data)
 
 

@@ -275,8 +275,11 @@ def test_a_copy_can_preserve_the_etag(server, backend):
 
 
 def test_one_write_can_decline_to_pay(server):
-    put(connect(server, requester_pays=True), "bkt/f", b"", requester_pays=False)
-    assert "x-amz-request-payer" not in server.log[0].headers
+    backend = connect(server, requester_pays=True)
+    for _ in range(4):  # The later ones are made from a pattern.
+        put(backend, "bkt/f", b"", requester_pays=False)
+    put(backend, "bkt/f", b"")
+    assert ["x-amz-request-payer" in seen.headers for seen in server.log] == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize(

@@ -164,8 +164,6 @@ def test_an_answer_in_flight_does_not_outlive_a_change(
     store.fill(BEFORE)
     fs = patient(store, store.other_options)
     backend, answered, changed = fs._store.backend, threading.Event(), threading.Event()
-    if operation == "_has_directory" and not backend._has_folders:
-        operation = "list"
     real = getattr(backend, operation)
 
     def delay():

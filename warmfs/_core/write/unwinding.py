@@ -53,13 +53,13 @@ def exiting_by_exception() -> bool:
 
 
 def unwinding_through(package: str) -> bool:
-    """Whether only `package` and `ExitStack` stand between the caller and a failing `with`."""
-    frame = sys._getframe(1).f_back if sys.exception() else None
+    """Whether only `package` and `ExitStack` stand between warmfs and a failing `with`."""
+    frame: FrameType | None = sys._getframe(1) if sys.exception() else None
     packages = set()
     while frame and not _is_unwinding(frame):
         packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
         frame = frame.f_back
-    return frame is not None and packages - {"contextlib"} == {package}
+    return frame is not None and packages - {"contextlib", "warmfs"} == {package}
 
 
 def _is_unwinding(frame: FrameType) -> bool:

@@ -171,8 +171,10 @@ class Client:
 
     def _run(self, attempt: _Attempt, path: str, shared: Mapping[str, Any], params: Params) -> Any:
         method = getattr(self._client, xform_name(attempt.operation))
+        params = {**self._params(attempt.operation, path, shared), **params}
         with self._attempting(attempt, path):
-            reply = method(**{**self._params(attempt.operation, path, shared), **params})
+            # None is how one call cancels the filesystem's value.
+            reply = method(**{name: value for name, value in params.items() if value is not None})
             if "Body" in reply:
                 reply["Body"] = reply["Body"].read()
         return reply
@@ -218,7 +220,7 @@ class Client:
         params = {**self.options.params, **shared, "Bucket": bucket, "Key": key}
         # Only an upload knows whether the store takes checksums.
         params.pop("ChecksumAlgorithm", None)
-        return {n: v for n, v in params.items() if n in taken and v is not None}
+        return {n: v for n, v in params.items() if n in taken}
 
     def _attach(self, events: Any) -> None:
         events.register("before-sign.s3", self._use_keys)

@@ -181,6 +181,7 @@ def _main() -> None:
                 function, args, kwargs = pickle.load(commands)
                 answer(function(server, *args, **kwargs))
             except EOFError:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It would cut the clean-up short.
                 return
             except Exception as error:
                 answer(None, error)
