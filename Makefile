@@ -20,7 +20,8 @@ test: $(EXTENSION)
 	$(TESTS) --ignore tests/heavy
 
 test-fallback: $(VENV)/.has-dev
-	WARMFS_PURE_PYTHON=1 $(TESTS) $(TRANSPORT_TESTS)
+	WARMFS_PURE_PYTHON=1 $(TESTS) $(TRANSPORT_TESTS) \
+		tests/soak/test_slice.py::test_a_slice_passes_and_is_not_idle
 
 # In a copy, since only a process that has loaded the sanitizer first can import this build. Python
 # does not free everything at exit, so leaks are not looked for; nor can memory use be measured.

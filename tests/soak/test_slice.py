@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the soak reads 
 
 def soak(arguments):
     """Its exit status and its report."""
-    command = [sys.executable, "-m", "tests.soak", *arguments.split()]
+    command = [sys.executable, "-m", "tests.soak", "--transport", "current", *arguments.split()]
     with subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
@@ -37,7 +37,8 @@ def test_a_slice_passes_and_is_not_idle():
     gcs, posix, s3, total = row(report, "total")
     assert min(gcs, posix, s3) > 0 and total >= 12_000
     faults = ["error", "reset", "cut body", "ignored range", "lost reply", "empty page"]
-    for title in [*faults, "expired token", "overwrite", "append", "delete", "abort", "fork"]:
+    calls = ["overwrite", "append", "delete", "abort", "fork in a transfer", "exit in a transfer"]
+    for title in [*faults, "expired token", *calls]:
         assert row(report, title)[-1] > 0
     for event in ("kills", "stops", "evictions", "stampedes"):
         assert re.search(rf"\b{event} [1-9]", report), report
