@@ -10,6 +10,7 @@ from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._cached_read import CachedRead
 from warmfs.cache._direct_read import CachedReader, read_directly
 from warmfs.cache._loader import Loader, start
+from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._policies.sub_blocks import prefers_sub_blocks, sub_block_size
 from warmfs.cache._request import Request
 from warmfs.cache._shared import SharedSource, SharedTier
@@ -38,6 +39,9 @@ class BlockCache:
         self.block_size = block_size
         self.shared = shared
         self.enabled = 0 < block_size <= table.max_bytes
+        self.largest_read = int(table.max_bytes * FIRST_USE_SHARE)
+        """A larger one passes the cache by. It would cost a second copy and displace all else,
+        and still not be protected from the next read."""
         self.loader = Loader(table, clock)
         self._max_staleness = max_staleness
         self._sweeper = Sweeper(self)
@@ -180,7 +184,7 @@ class BlockCache:
         source, first, stop, out, observer = part
         if first >= stop:
             return
-        if out is not None and stop - first > self.table.max_bytes:
+        if out is not None and stop - first > self.largest_read:
             return self._read_uncached([part])
         if stream:
             stream.observe(first, stop)

@@ -1,6 +1,7 @@
 """The lock around a block table, made safe against interrupts, re-entry and fork."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -10,6 +11,8 @@ from warmfs._util.reentry import calls
 
 R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
+
+_POLL_SECONDS, _MAX_POLLS = 0.001, 100
 
 
 class Guard:
@@ -42,6 +45,8 @@ class Guard:
         depth, thread = calls.depth, threading.get_ident()
         try:
             calls.depth = depth + 1  # A call that interrupts this one must keep off the lock.
+            if self._lock.locked():
+                self._let_holder_finish()
             with self._lock:
                 try:
                     self._holder = thread
@@ -61,6 +66,17 @@ class Guard:
         if self._deferred:
             self.run(tuple)
         return result
+
+    def _let_holder_finish(self) -> None:
+        """Wait without queuing for the lock, which would start a convoy.
+
+        A thread that is woken with the lock has yet to win the GIL, which takes 5 ms beside a busy
+        thread. Meanwhile the others queue behind it, and from then on every operation takes 5 ms.
+        """
+        for _ in range(_MAX_POLLS):
+            time.sleep(_POLL_SECONDS)
+            if not self._lock.locked():
+                return
 
     def run_or_defer(self, operation: Callable[[], object]) -> None:
         """As `run`, but safe from anywhere. It must do no harm to run `operation` twice.

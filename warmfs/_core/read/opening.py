@@ -183,7 +183,7 @@ class Opening:
             return None
         self._request, receiver.started = receiver, True
         end = min(self._stop, stat.size)
-        if stop < end <= self._start + blocks.table.max_bytes and receiver.target.stop == stop:
+        if stop < end <= self._start + blocks.largest_read and receiver.target.stop == stop:
             end = min(end, stop + largest_window(version.concurrency))
             blocks.request(version, [(stop, end)], Priority.UPCOMING, self._stream)
         if blocks.shared and self._retention is not Retention.DROP:

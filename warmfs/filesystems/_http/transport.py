@@ -367,7 +367,10 @@ def _failure(error: TransferError, request: _Request) -> OSError:
         return OSError(errno.EINVAL, "the proxy's URL is malformed, or of an unknown kind")
     message = f"{request.method} {public_url(request.url)}: {error}"
     if error.code == _CURL_UNTRUSTED:
-        message += "; to trust a private authority, set REQUESTS_CA_BUNDLE to its certificate"
+        message += (
+            "; to trust a private authority, set REQUESTS_CA_BUNDLE to its certificate, "
+            "or for S3 AWS_CA_BUNDLE"
+        )
     if error.code in _CURL_PERMANENT:
         return OSError(errno.EIO, message)
     failure = TransientError(message)
