@@ -120,6 +120,14 @@ def test_a_read_larger_than_the_cache_passes_it_by(server, fs):
     assert server.bytes_sent == 17 * MIB
 
 
+@pytest.mark.parametrize(("size", "downloads"), [(3 * MIB, 1), (3 * MIB + 1, 2)])
+def test_a_read_of_up_to_three_quarters_of_the_cache_is_kept(server, fs, size, downloads):
+    warmfs.configure(max_bytes="4MiB")
+    server.put("bucket", "a", data := content(size))
+    assert [fs.cat_file("bucket/a") for _ in range(2)] == [data] * 2
+    assert (server.bytes_sent > size) == (downloads == 2)
+
+
 @pytest.mark.parametrize("budget", [0, "1KiB", "256KiB", "1MiB"])
 def test_any_budget_gives_the_right_bytes(server, fs, budget):
     limit = warmfs.configure(max_bytes=budget).max_bytes
