@@ -100,6 +100,19 @@ def test_an_etag_that_is_no_md5_is_not_damage(server, has_crc):
     assert (fs.cat_file("bkt/f"), methods(server)) == (b"data", ["GET", "HEAD"][: 1 + has_crc])
 
 
+@pytest.mark.parametrize("size", [100, 600 << 10])
+def test_a_gateway_that_serves_only_get_can_be_read(server, size):
+    def edit(response):
+        response.headers["etag"] = '"no-md5"'
+        response.headers.remove("x-amz-checksum-crc32")
+
+    server.put("bkt/k", data := content(size))
+    fs = warmfs.filesystem("s3", **server.options, local_expiry_check=True)
+    server.fail("HEAD", status=501, code="NotImplemented", times=99)
+    server.fail("GET", edit=edit, times=99)
+    assert (fs.cat_file("bkt/k"), methods(server).count("HEAD")) == (data, 1)
+
+
 @pytest.mark.parametrize("how", ["cat_file", "handle", "get", "coroutine"])
 @pytest.mark.parametrize("block_size", [0, 64 << 10, 256 << 10, 1 << 20, 8 << 20])
 @pytest.mark.parametrize("size", [100 << 10, 600 << 10])

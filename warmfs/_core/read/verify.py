@@ -15,7 +15,7 @@ from warmfs._core.store import Store
 from warmfs._util.checksums import CRCS, Bytes
 from warmfs._util.target import Target
 from warmfs.cache._source import Memo, Receiver
-from warmfs.errors import ChecksumError, changed
+from warmfs.errors import ChecksumError, UnsupportedError, changed
 from warmfs.plugins import Checksum, FileStat, ReadRequest
 
 SMALL_FILE = 256 * 1024
@@ -83,7 +83,7 @@ class Verifier:
         self._progress = (stop, value)
 
     def _ask(self, head: bytearray) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, UnsupportedError):
             stat = self._store.stat(self._stat.path, self._revision, complete=True)
             if stat.version == self._stat.version and stat.checksum:
                 self._progress = (len(head), CRCS[stat.checksum.algorithm].extend(head, 0))
@@ -211,6 +211,8 @@ class SmallFile:
             stat = store.request(store.backend.stat, path, self._revision)
         except FileNotFoundError as error:
             raise changed(path) from error
+        except UnsupportedError:  # A gateway that serves nothing but GET.
+            stat = self._stat
         if stat.version != self._stat.version:
             raise changed(path)
         self._stat = replace(stat, partial=False)
