@@ -128,6 +128,13 @@ def test_a_read_of_up_to_three_quarters_of_the_cache_is_kept(server, fs, size, d
     assert (server.bytes_sent > size) == (downloads == 2)
 
 
+def test_a_read_that_passes_the_cache_by_uses_what_is_there(server, fs):
+    warmfs.configure(max_bytes="4MiB")
+    server.put("bucket", "a", data := content(7 * MIB // 2))
+    assert fs.cat_file("bucket/a", 0, 2 * MIB) + fs.cat_file("bucket/a", 2 * MIB) == data
+    assert (fs.cat_file("bucket/a"), server.bytes_sent) == (data, len(data))
+
+
 @pytest.mark.parametrize("budget", [0, "1KiB", "256KiB", "1MiB"])
 def test_any_budget_gives_the_right_bytes(server, fs, budget):
     limit = warmfs.configure(max_bytes=budget).max_bytes

@@ -10,7 +10,6 @@ from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._cached_read import CachedRead
 from warmfs.cache._direct_read import CachedReader, read_directly
 from warmfs.cache._loader import Loader, start
-from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._policies.sub_blocks import prefers_sub_blocks, sub_block_size
 from warmfs.cache._request import Request
 from warmfs.cache._shared import SharedSource, SharedTier
@@ -39,7 +38,7 @@ class BlockCache:
         self.block_size = block_size
         self.shared = shared
         self.enabled = 0 < block_size <= table.max_bytes
-        self.largest_read = int(table.max_bytes * FIRST_USE_SHARE)
+        self.largest_read = max(table.first_use_bytes, block_size)
         """A larger one passes the cache by. It would cost a second copy and displace all else,
         and still not be protected from the next read."""
         self.loader = Loader(table, clock)
@@ -81,7 +80,10 @@ class BlockCache:
                 read_directly([(part, None) for part in ranges if part.out is not None], 1)
             elif cache:
                 for part in ranges:
-                    self._read(part, stream)
+                    if part.out is not None and part.stop - part.start > self.largest_read:
+                        self._read_uncached([part])
+                    else:
+                        self._read(part, stream)
             else:
                 self._read_uncached(ranges)
         except BaseException:
@@ -184,8 +186,6 @@ class BlockCache:
         source, first, stop, out, observer = part
         if first >= stop:
             return
-        if out is not None and stop - first > self.largest_read:
-            return self._read_uncached([part])
         if stream:
             stream.observe(first, stop)
         size = self.block_size

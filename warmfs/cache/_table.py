@@ -91,6 +91,8 @@ class BlockTable:
     def __init__(self, max_bytes: int, admission: bool, ahead_share: float = 0.5) -> None:
         """Read-ahead holds at most `ahead_share` of `max_bytes`."""
         self.max_bytes = max_bytes
+        self.first_use_bytes = int(max_bytes * policy.FIRST_USE_SHARE) if admission else max_bytes
+        """The most that blocks which have been read only once are admitted with."""
         self._usable = max_bytes
         """`max_bytes`, less what the heap has kept of earlier blocks."""
         self._most_blocks = 0
