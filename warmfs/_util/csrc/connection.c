@@ -18,6 +18,9 @@
 /* libcurl keeps a buffer of this size for sending, so only an upload gets a large one. */
 #define SMALL_SEND_BUFFER (16 * 1024L)
 #define LARGE_SEND_BUFFER (128 * 1024L)
+/* While this much of a body is still to come, the kernel wakes us only for half of it. The other
+ * half allows for what libcurl and OpenSSL have read ahead. */
+#define LONG_REST (512 * 1024)
 /* libcurl may try several addresses at once. */
 #define MAX_SOCKETS 16
 /* For `advance_any`. It cannot tell what a connection that is being set up waits for, so it looks
@@ -49,7 +52,7 @@ typedef struct {
 
     /* The reply. Its body goes to `target` while there is one, and otherwise to `held`. */
     Buffer head, held;
-    int64_t length;
+    int64_t length, received;
     Py_ssize_t enough;
     bool body_taken;
     Target *target;
@@ -128,6 +131,7 @@ static size_t on_body(char *data, size_t Py_UNUSED(one), size_t size, void *cont
     } else if (!hold(self, data, size)) {
         return 0;
     }
+    self->received += (int64_t)size;
     self->travelled += (long long)size;
     return size;
 }
@@ -244,18 +248,30 @@ static bool has_news(Connection *self)
     return !self->target && (self->held.size > self->enough || awaits_target(self));
 }
 
+/* Waking for every few packets costs both ends more CPU than the bytes do. */
+static void set_low_water(Connection *self, int *current, int bytes)
+{
+    if (*current != bytes && self->socket_count == 1)
+        setsockopt(self->sockets[0], SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
+    *current = bytes;
+}
+
 static void run(Connection *self, double seconds)
 {
     double deadline = monotonic_seconds() + seconds;
+    int low_water = 1;
     while (!has_news(self)) {
         gate_enter();
         perform(self);
         gate_leave();
         double left = deadline - monotonic_seconds();
         if (self->done || has_news(self) || left <= 0 || atomic_exchange(&self->woken, false))
-            return;
+            break;
+        bool long_rest = self->target && self->length - self->received >= LONG_REST;
+        set_low_water(self, &low_water, long_rest ? LONG_REST / 2 : 1);
         curl.multi_poll(self->multi, NULL, 0, (int)(Py_MIN(left, 60) * 1000) + 1, NULL);
     }
+    set_low_water(self, &low_water, 1); /* So the next step sees even a trickle. */
 }
 
 /* How long a connection can wait for its socket to become readable, up to `longest`. */
@@ -408,6 +424,7 @@ static PyObject *connection_start(PyObject *object, PyObject *args)
     self->repeatable = is_get || is_head;
     self->paused = self->body_taken = false;
     self->sent = false;
+    self->length = self->received = 0;
     self->travelled = self->proxy_status = self->error[0] = 0;
     self->own_error = NULL;
 
