@@ -170,7 +170,7 @@ COMMANDS = {
     "warmfs cache": "",
     "warmfs cache size": "--json --shared-dir",
     "warmfs cache clear": "--json --shared-dir",
-    "warmfs checkpoint": "--json --match --option --verify -o",
+    "warmfs checkpoint": "--json --match --option --variant --verify -o",
     "warmfs plugins": "--json",
     "warmfs bench": "--baseline --json --limit --option -o",
     "warmfs demo": "--size",

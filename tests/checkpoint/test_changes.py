@@ -2,6 +2,7 @@
 
 import pytest
 
+import warmfs
 from tests.checkpoint.builders import (
     assert_same,
     bundle,
@@ -79,3 +80,24 @@ def test_a_later_tensorflow_save_leaves_an_open_one_readable(store):
     store.put({"checkpoint": b'model_checkpoint_path: "model-2"'})
     reader.verify()
     assert_same(reader.load(), OLD)
+
+
+@every_format
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_load_just_after_anothers_save_gets_the_new_checkpoint(bucket, tmp_path, make, shared):
+    warmfs.configure(stat_max_age="1h", shared=shared, shared_dir=tmp_path / "shared")
+    assert_same(checkpoint.load(bucket.put(make(OLD))), OLD)
+    assert_same(checkpoint.load(bucket.put(make(NEW))), NEW)
+
+
+def test_a_shared_record_does_not_outrank_the_listing(bucket, tmp_path):
+    warmfs.configure(stat_max_age="1h", shared=True, shared_dir=tmp_path / "shared")
+    for seed in (1, 2):
+        small = weights(seed, 1, (2, 2))
+        assert_same(checkpoint.load(bucket.put(sharded_safetensors(small, 1))), small)
+
+
+def test_a_folder_is_listed_afresh(bucket):
+    warmfs.configure(stat_max_age="1h")
+    assert_same(checkpoint.load(bucket.put(bundle(OLD))), OLD)
+    assert_same(checkpoint.load(bucket.put(sharded_safetensors(NEW, 2))), NEW)

@@ -117,7 +117,7 @@ def test_bytes_damaged_on_the_way_do_not_stay_cached(bucket, server):
     url = bucket.put(bundle(TENSORS))
     server.inject(Fault(name="run/model.data-00000-of-00001", flip_bit=True, times=1))
     with pytest.raises(ChecksumError, match="tensor 'layer0'"):
-        checkpoint.load(url, cache=True)
+        checkpoint.load(url, ["layer0"], cache=True)
     assert_same(checkpoint.load(url), TENSORS)
 
 

@@ -89,6 +89,10 @@ def test_checkpoint(cli, gs, server, tmp_path):
     assert (found["metadata"], found["verified"]) == ({"step": "7"}, False)
     assert gs("checkpoint", "--verify", "gs://bucket/m").lines[1].startswith("Verified")
 
+    server.put("bucket", "m/model.fp16.safetensors", data)
+    half = gs("checkpoint", "--json", "--variant", "fp16", "gs://bucket/m").json
+    assert half["url"] == "gs://bucket/m/model.fp16.safetensors"
+
     local = tmp_path / "model.safetensors"
     local.write_bytes(data)
     assert "damage would go unseen" in cli("checkpoint", "--verify", local).lines[1]
@@ -151,7 +155,8 @@ def test_demo(cli, monkeypatch):
     lines = cli("demo", "--size", "3M").lines
     assert lines[0].startswith("The store is simulated")
     assert [line.endswith("3.0 MiB") for line in lines if "cold," in line] == [True, True]
-    assert [line.split()[-3:] for line in lines if "warm," in line] == [["0", "0", "B"]] * 2
+    warm = [line.split()[-3:] for line in lines if "warm," in line]
+    assert warm == [["0", "0", "B"], ["1", "0", "B"]]  # Opening a checkpoint asks the store.
 
 
 def test_the_demo_notices_wrong_bytes(cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811  # Tests take the imported fixture as an argument.
 
+import argparse
 import io
 import json
 import os
@@ -137,6 +138,54 @@ def test_values_that_cannot_be_named(bucket):
         checkpoint.open(f"{url}/loop.pt")
     with pytest.raises(checkpoint.CheckpointError, match="clash.pt': tensor 'a.b'"):
         checkpoint.open(f"{url}/clash.pt")
+
+
+class Slotted:
+    __slots__ = ("mean", "unset")
+
+
+@pytest.mark.parametrize("lazily", [True, False])
+def test_tensors_in_allow_listed_objects_are_returned(bucket, lazily):
+    slotted, plain = Slotted(), argparse.Namespace(rate=0.1)
+    slotted.mean = torch.arange(3.0)
+    holder = argparse.Namespace(decay=0.9, shadow=torch.ones(2), inner=[plain, slotted])
+    data = saved({"ema": holder, "arguments": plain}, _use_new_zipfile_serialization=lazily)
+    with torch.serialization.safe_globals([argparse.Namespace, Slotted]):
+        reader = checkpoint.open(bucket.put({"m.pt": data}), framework="torch")
+    assert_same(reader.load(), {"ema.shadow": holder.shadow, "ema.inner.1.mean": slotted.mean})
+    assert reader.metadata == {"ema.decay": 0.9, "ema.inner.0": plain, "arguments": plain}
+
+
+@pytest.mark.parametrize("hide", [lambda tensor: {tensor}, lambda tensor: {tensor: 1}])
+def test_a_tensor_without_a_name_is_an_error(bucket, hide):
+    with pytest.raises(checkpoint.CheckpointError, match="'place': a tensor in a .* has no name"):
+        checkpoint.open(bucket.put({"m.pt": saved({"place": hide(torch.ones(1))})}))
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_a_bare_storage_has_its_data(bucket):
+    data = saved({"raw": torch.arange(3, dtype=torch.uint8).untyped_storage()})
+    assert checkpoint.open(bucket.put({"m.pt": data})).metadata["raw"].tolist() == [0, 1, 2]
+
+
+def test_names_are_bounded_by_the_files_size(bucket):
+    value = torch.ones(1)
+    for _ in range(20):
+        value = {"a" * 200: value, "b" * 200: value}
+    data = saved(value)
+    assert len(data) < 10_000
+    with pytest.raises(checkpoint.CheckpointError, match="names unfold to over"):
+        checkpoint.open(bucket.put({"m.pt": data}))
+
+
+@pytest.mark.parametrize("lazily", [True, False])
+def test_views_are_bounded_by_the_files_size(bucket, lazily):
+    state = {"vast": torch.ones(1).expand(1 << 20, 1 << 20), "mask": torch.ones(1).expand(99, 99)}
+    url = bucket.put({"m.pt": saved(state, _use_new_zipfile_serialization=lazily)})
+    reader = checkpoint.open(url)
+    with pytest.raises(checkpoint.CheckpointError, match="'vast': views unfold its"):
+        reader.load()
+    assert (reader["mask"].read().sum(), reader["vast"][5, :7].tolist()) == (99 * 99, [1] * 7)
 
 
 @pytest.mark.filterwarnings("ignore")

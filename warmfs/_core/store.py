@@ -249,6 +249,10 @@ class Store:
         self._invalidate((path,), written=False)
         self._remove_records(path, revision)
 
+    def revalidate(self, path: str) -> None:
+        """As `forget`, for this process alone."""
+        self._invalidate((path,), written=False)
+
     def forget_all(self) -> None:
         runtime.invalidations.mark_all()
         runtime.caches.stats.clear()

@@ -22,13 +22,14 @@ def open(
     *,
     framework: Framework = "numpy",
     cache: bool = False,
+    variant: str | None = None,
     storage_options: _Options = None,
 ) -> Checkpoint:
     """Read a checkpoint's index, and leave its tensors until they are asked for.
 
     The arguments and the errors are those of `load`.
     """
-    return _open(url, framework, cache, storage_options)
+    return _open(url, framework, cache, variant, storage_options)
 
 
 def load(
@@ -38,6 +39,7 @@ def load(
     framework: Framework = "numpy",
     progress: bool = False,
     cache: bool = False,
+    variant: str | None = None,
     storage_options: _Options = None,
 ) -> dict[str, Any]:
     """Read a checkpoint into new, writable arrays, by name.
@@ -45,7 +47,8 @@ def load(
     `url` is a file, a `*.index.json`, a TensorFlow prefix or its `.index`, or a folder with one
     checkpoint. `names` selects tensors: a list, a function of the name, or a mapping from name to
     the index to read, such as `{"embedding": slice(0, 1024)}`. `framework="torch"` returns CPU
-    tensors. `cache=True` also keeps the bytes in the RAM cache.
+    tensors. `cache=True` also keeps the bytes in the RAM cache. `variant="fp16"` chooses such
+    files as `model.fp16.safetensors` in a folder.
 
     Raises `KeyError` for an unknown name, `FileNotFoundError` for a missing file or shard,
     `CheckpointError` for a damaged one, `ChecksumError`, and `FileChangedError` if a file was
@@ -56,7 +59,7 @@ def load(
     else:
         names = listed(names)
         wanted = names.__contains__
-    checkpoint = _open(url, framework, cache, storage_options, wanted, read_all=names is None)
+    checkpoint = _open(url, framework, cache, variant, storage_options, wanted, names is None)
     return load_once(checkpoint, names, progress)
 
 
@@ -85,6 +88,7 @@ def _open(
     url: _Url,
     framework: Framework,
     cache: bool,
+    variant: str | None,
     storage_options: _Options,
     wanted: Callable[[str], bool] | None = None,
     read_all: bool = False,
@@ -95,12 +99,12 @@ def _open(
         _torch.import_torch()
     files, is_folder = Files(url, storage_options), os.fspath(url).endswith("/")
     prefix = files.url.removesuffix(".index")
-    if read_all and not is_folder and not prefix.endswith(FILE_SUFFIXES):
+    if read_all and variant is None and not (is_folder or prefix.endswith(FILE_SUFFIXES)):
         # Most TensorFlow checkpoints have one shard. Guessing so saves a round trip.
         files.open_ahead(f"{prefix}.data-00000-of-00001")
         found = while_importing(_TF_PARSER, lambda: locate(files, files.url, is_folder))
     else:
-        found = locate(files, files.url, is_folder)
+        found = locate(files, files.url, is_folder, variant)
     with files.blaming_changes():
         found, layout = read_layout(files, found, wanted)
     return Checkpoint(files, found, layout, framework, cache)

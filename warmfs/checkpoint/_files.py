@@ -7,6 +7,7 @@ import posixpath
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from types import MappingProxyType
 from typing import IO, Any, TypeVar
 
 from warmfs._core.read.version import Version
@@ -22,7 +23,15 @@ _POOL = Pool("warmfs-checkpoint", _THREADS)
 
 
 class Files:
-    """Names files by URL, with the scheme as the user spelled it. Threads may share it."""
+    """Names files by URL, with the scheme as the user spelled it. Threads may share it.
+
+    Opening a file always asks the store, since another rank may have saved it a moment ago.
+    """
+
+    _ahead: str | None = None
+    """The file that `open_ahead` has just asked about."""
+    _listed: Mapping[str, str] = MappingProxyType({})
+    """The versions that `children` has found. A handle at one of those needs no second look."""
 
     def __init__(
         self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
@@ -36,8 +45,18 @@ class Files:
         """What the user named, with no "/" at the end."""
 
     def open(self, url: str) -> ReadFile:
+        return self._handles.get(url) or self._open(url, None)
+
+    def _open(self, url: str, first_read: tuple[int, int] | None) -> ReadFile:
         if url not in self._handles:
+            if url != self._ahead and url not in self._listed:
+                self._revalidate(url)
+            if first_read:
+                self._fs.cat_file(self._path(url), *first_read)
             handle = self._fs.open(self._path(url), "rb")
+            if url in self._listed and handle.version != self._listed[url]:
+                self._revalidate(url)  # It may have come from another process's older record.
+                handle = self._fs.open(self._path(url), "rb")
             _ = handle.size  # Settles its version.
             self._handles.setdefault(url, handle)
         return self._handles[url]
@@ -59,6 +78,8 @@ class Files:
                 self._fs.open(self._path(url), "rb")
 
         if self._scheme:
+            self._revalidate(url)
+            self._ahead = url
             _POOL.start(attempt)
 
     def open_shards(
@@ -66,23 +87,17 @@ class Files:
         shards: Mapping[str, str],
         then: Callable[[str], T],
         *,
-        fresh: bool = False,
         first_read: tuple[int, int] | None = None,
     ) -> dict[str, T]:
         """Open files in parallel, and return `then(url)` for each.
 
-        `shards` maps each to a tensor that needs it, for the error. `fresh` asks the store for the
-        version even if the stat cache knows one. The request that opens a file brings the range
-        `first_read` into the cache, in place of the file's start.
+        `shards` maps each to a tensor that needs it, for the error. The request that opens a
+        file brings the range `first_read` into the cache, in place of the file's start.
         """
 
         def one(url: str) -> T:
             try:
-                if fresh:
-                    storage_of(self._fs).store.forget(self._path(url))
-                if first_read and url not in self._handles:
-                    self._fs.cat_file(self._path(url), *first_read)
-                self.open(url)
+                self._open(url, first_read)
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 problem = describe(url, "this shard is missing", shards[url])
                 raise FileNotFoundError(problem) from None
@@ -105,12 +120,15 @@ class Files:
         """The names of the files, and of the folders, in a folder."""
         path = self._path(folder)
         found: dict[bool, set[str]] = {False: set(), True: set()}
-        for info in self._fs.ls(path, detail=True):
+        for info in self._fs.ls(path, detail=True, refresh=True):
             if info["name"].rstrip("/") != path:
                 name = posixpath.basename(info["name"].rstrip("/"))
                 found[info["type"] == "directory"].add(name)
             elif info["type"] != "directory":
                 raise NotADirectoryError(describe(folder, "it is not a folder"))
+        urls, store = (posixpath.join(folder, n) for n in found[False]), storage_of(self._fs).store
+        known = ((url, store.recall(self._path(url), None)) for url in urls)
+        self._listed = {url: entry.stat.version for url, entry in known if entry}
         return found[False], found[True]
 
     def verifier(self, url: str) -> Callable[[int, memoryview], None] | None:
@@ -158,6 +176,10 @@ class Files:
             for url in self.opened():  # So that the next attempt meets no other stale file.
                 storage_of(self._fs).store.forget(self._path(url))
             raise
+
+    def _revalidate(self, url: str) -> None:
+        storage = storage_of(self._fs)
+        storage.store.revalidate(storage.locate(self._path(url)).path)
 
     def _drop_cached_bytes(self) -> None:
         """Bytes that were damaged on the way must not spoil the next attempt too."""

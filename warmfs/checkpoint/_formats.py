@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from warmfs.checkpoint import _safetensors, _torch
 from warmfs.checkpoint._files import Files
+from warmfs.checkpoint._folders import SAVED_MODEL_INDEX, STATE_FILE
 from warmfs.checkpoint._layout import MAX_INDEX_BYTES, Layout, bad, brief
-from warmfs.checkpoint._locate import SAVED_MODEL_INDEX, STATE_FILE, current_index
+from warmfs.checkpoint._locate import current_index
 from warmfs.checkpoint._shard_index import parse_shard_index
 from warmfs.checkpoint._torch_archive import ZIP_MAGIC, read_archive
 
@@ -53,8 +54,8 @@ def _single(files: Files, url: str) -> Layout:
     head = file.pread(0, _HEAD_BYTES)
     if _is_torch(head):
         archive = read_archive(files.stream(url), url) if head.startswith(ZIP_MAGIC) else None
-        layout = _torch.read_layout(archive, url) if archive else None
-        return layout or _torch.read_whole(file, url)
+        layout = _torch.read_layout(archive, url, file.size) if archive else None
+        return layout or _torch.read_whole(file, url, file.size)
     if not _is_safetensors(head):
         for magic, hint in _LOOKALIKES.items():
             if head.startswith(magic) and head[8:9] != b"{":
@@ -76,16 +77,20 @@ def _sharded(files: Files, url: str, wanted: Callable[[str], bool] | None) -> La
     folder = posixpath.dirname(url)
     paths = {shard: posixpath.join(folder, shard) for shard in set(weight_map.values())}
     shard_of = {n: paths[shard] for n, shard in weight_map.items() if not wanted or wanted(n)}
-    # Nothing ties these shards to each other. So all are pinned at one moment, and at the version
-    # that the store has now, not one that it had a few seconds ago.
+    # Nothing ties these shards to each other. So all are pinned at one moment.
     needed = {shard: name for name, shard in reversed(shard_of.items())}
-    shards = files.open_shards(needed, lambda shard: _single(files, shard), fresh=True)
+    shards = files.open_shards(needed, lambda shard: _single(files, shard))
     entries = {}
     for name, shard in shard_of.items():
         if name not in shards[shard].entries:
             raise bad(shard, f"it is not in this shard, where {brief(url)} puts it", name)
         entries[name] = shards[shard].entries[name]
-    for layout in shards.values():
+    for shard, layout in shards.items():
+        # transformers, too, loads what a shard holds beyond what its index lists.
+        for name in (name for name in layout.entries if name not in weight_map):
+            if name in entries:
+                raise bad(shard, f"it is in another shard too, and not in {brief(url)}", name)
+            entries[name] = layout.entries[name]
         metadata = {**layout.metadata, **metadata}
     kind = "torch" if any(layout.format == "torch" for layout in shards.values()) else "safetensors"
     return Layout(kind, entries, metadata)

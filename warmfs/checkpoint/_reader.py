@@ -19,6 +19,9 @@ Names = str | Iterable[str] | Mapping[str, Index] | Callable[[str], bool] | None
 
 # A lone tensor up to this size comes with the request that opens its shard.
 _SMALL_BYTES = 256 << 10
+# Views of one storage become separate arrays, and an expanded view repeats its elements. So a read
+# of a torch file is limited to a base plus a multiple of its size.
+_BASE_VIEW_BYTES, _VIEW_BYTES_PER_BYTE = 256 << 20, 16
 
 
 class Tensor:
@@ -172,6 +175,10 @@ class Checkpoint(Mapping[str, Tensor]):
         if self.format == "torch":
             tied = {w.name: first.setdefault(w[1:], w).name for w in stored}
             stored = list(first.values())
+            copied = (
+                w for w in wants if w.entry.resident is not None and w.entry.type_name in DTYPES
+            )
+            self._check_views([*stored, *(w for w in copied if copy_resident or w.selection)])
         values = {}
         for (name, entry, _), array in zip(stored, self._download(stored, progress), strict=True):
             convert = to_torch and not array.dtype.hasobject
@@ -180,6 +187,17 @@ class Checkpoint(Mapping[str, Tensor]):
             if want.entry.resident is not None:
                 values[want.name] = _from_memory(want, to_torch, copy_resident)
         return {name: values[tied.get(name, name)] for name in indices}
+
+    def _check_views(self, wants: list[_fetch.Want]) -> None:
+        total = sum(want.nbytes for want in wants)
+        if total > _BASE_VIEW_BYTES:
+            size = sum(self._files.open(url).size for url in self._files.opened())
+            if total > _BASE_VIEW_BYTES + _VIEW_BYTES_PER_BYTE * size:
+                problem = (
+                    f"views unfold its {size:,} bytes into {total:,}; "
+                    "read fewer tensors or slices of them, or use torch.load on a handle"
+                )
+                raise bad(self.url, problem, max(wants, key=lambda want: want.nbytes).name)
 
     def _download(self, wants: list[_fetch.Want], progress: bool) -> list[Array]:
         with self._files.blaming_changes():

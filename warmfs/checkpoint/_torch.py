@@ -6,25 +6,15 @@ That tells which storage each tensor views, and how.
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from warmfs.checkpoint._layout import (
-    Entry,
-    Layout,
-    Part,
-    bad,
-    brief,
-    check_count,
-    element_count,
-)
+from warmfs.checkpoint._layout import Entry, Layout, Part, bad, brief, element_count
 from warmfs.checkpoint._torch_archive import Archive, Record
+from warmfs.checkpoint._torch_names import flatten
 from warmfs.checkpoint._types import DTYPES, TORCH_NAMES, Array, raw_dtype
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 """The pickled number near the start of a file from before torch 1.6."""
-
-_MAX_DEPTH = 64
 
 
 def import_torch() -> Any:
@@ -60,17 +50,20 @@ def to_array(tensor: Any, type_name: str) -> Array:
     return array
 
 
-def read_layout(archive: Archive, file: str) -> Layout | None:
+def read_layout(archive: Archive, file: str, file_size: int) -> Layout | None:
     """List the file without reading its tensors. None if it can only be read whole."""
+    torch = import_torch()
     try:
-        saved = import_torch().load(archive.hollow, map_location="meta", weights_only=True)
+        saved = torch.load(archive.hollow, map_location="meta", weights_only=True)
     except pickle.UnpicklingError as error:
         raise _refused(file, error) from error
     except ImportError:
         raise
     except Exception:
         return None  # Not everything can be built on the meta device. A real fault recurs.
-    tensors, metadata = _flatten(saved, file)
+    tensors, metadata = flatten(saved, torch.Tensor, file, file_size)
+    if any(map(torch.is_storage, metadata.values())):  # A bare storage would come without its data.
+        return None
     entries = {}
     for name, tensor in tensors.items():
         if not _is_dense(tensor):
@@ -82,7 +75,7 @@ def read_layout(archive: Archive, file: str) -> Layout | None:
     return Layout("torch", entries, metadata)
 
 
-def read_whole(stream: io.BufferedIOBase, file: str) -> Layout:
+def read_whole(stream: io.BufferedIOBase, file: str, file_size: int) -> Layout:
     """Load every tensor into memory."""
     torch = import_torch()
     stream.seek(0)
@@ -92,7 +85,7 @@ def read_whole(stream: io.BufferedIOBase, file: str) -> Layout:
         raise
     except Exception as error:
         raise _refused(file, error) from error
-    tensors, metadata = _flatten(saved, file)
+    tensors, metadata = flatten(saved, torch.Tensor, file, file_size)
     entries = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -151,36 +144,3 @@ def _entry(name: str, tensor: Any, record: Record, file: str) -> Entry:
         None if tensor.is_contiguous() else strides,
     )
     return Entry(_type_name(tensor), shape, nbytes, (part,))
-
-
-def _flatten(saved: object, file: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tensors and the other values, named by their path through dicts and lists."""
-    tensor_type = import_torch().Tensor
-    tensors: dict[str, Any] = {}
-    others: dict[str, Any] = {}
-    visited = 0
-
-    def walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
-        nonlocal visited  # A pickle can refer to one list many times, or to itself.
-        visited += len(value) if isinstance(value, list | tuple) else 1
-        check_count(visited, file)
-        if len(path) > _MAX_DEPTH:
-            raise bad(file, f"its values nest more than {_MAX_DEPTH} deep")
-        if isinstance(value, Mapping):
-            children: Any = value.items()
-        elif isinstance(value, list | tuple) and any(
-            isinstance(item, tensor_type | Mapping | list | tuple) for item in value
-        ):
-            children = enumerate(value)
-        else:
-            yield ".".join(path), value
-            return
-        for key, child in children:
-            yield from walk(child, (*path, str(key)))
-
-    for name, value in walk(saved, ()):
-        found = tensors if isinstance(value, tensor_type) else others
-        if name in found:
-            raise bad(file, "two values would have this name; use torch.load on a handle", name)
-        found[name] = value
-    return tensors, others

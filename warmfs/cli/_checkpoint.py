@@ -20,11 +20,17 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("url")
 @click.option("--match", metavar="PATTERN", help="List only the tensors whose names match.")
+@click.option("--variant", metavar="NAME", help="In a folder, choose files such as fp16.")
 @click.option("--verify", is_flag=True, help="Read every file and check every checksum.")
 @json_flag
 @storage_options
 def checkpoint(
-    url: str, match: str | None, verify: bool, as_json: bool, options: Sequence[Option]
+    url: str,
+    match: str | None,
+    variant: str | None,
+    verify: bool,
+    as_json: bool,
+    options: Sequence[Option],
 ) -> None:
     """List a checkpoint's tensors, or verify it.
 
@@ -37,7 +43,7 @@ def checkpoint(
     if verify and match is not None:
         raise click.UsageError("--verify checks the whole checkpoint, and takes no --match")
     [place] = places([url], options)
-    model = formats.open(url, storage_options=place.options)
+    model = formats.open(url, variant=variant, storage_options=place.options)
     tensors = [each for name, each in model.items() if match is None or fnmatchcase(name, match)]
     if match is not None and not tensors:
         raise ValueError(f"none of the {counted(len(model), 'tensor')} matches {match!r}")
