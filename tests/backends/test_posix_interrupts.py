@@ -194,3 +194,16 @@ def test_a_handler_can_ask_for_a_version_wherever_it_interrupts_that(fs, tmp_pat
         lambda: reset(path), lambda: fs.version(path), lambda: sizes.append(fs.size(path))
     ):
         assert sizes.pop() == 3
+
+
+def test_an_append_that_readers_may_have_seen_outlasts_an_interrupt(tmp_path, monkeypatch):
+    def interrupt(descriptor):
+        seen.append(path.read_bytes())
+        raise KeyboardInterrupt
+
+    path, seen = tmp_path / "log", []
+    path.write_bytes(b"old")
+    monkeypatch.setattr("warmfs.filesystems.posix._writer.sync", interrupt)
+    with pytest.raises(KeyboardInterrupt), warmfs.open(path, "ab") as file:
+        file.write(b"new")
+    assert seen == [path.read_bytes()] == [b"oldnew"]

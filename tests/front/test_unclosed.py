@@ -197,6 +197,31 @@ def test_an_exit_does_not_publish_unfinished_work(local, kind):
     assert local.files() == OLD
 
 
+@pytest.mark.parametrize("mode", ["wb", "w"])
+@pytest.mark.parametrize("publish", ["0", "1"])
+def test_a_daemon_thread_learns_that_the_exit_has_dropped_its_file(local, mode, publish):
+    script = f"""{OPEN}
+from warmfs._util.exit import after_exit_handlers
+warmfs.configure(publish_unclosed={publish})
+def work():
+    try:
+        with warmfs.open(url, {mode!r}) as file:
+            file.write({b"new" if mode == "wb" else "new"!r})
+            written.set()
+            dropped.wait()
+    except OSError as error:
+        print(error, flush=True)
+written, dropped = threading.Event(), threading.Event()
+(thread := threading.Thread(target=work, daemon=True)).start()
+written.wait()
+after_exit_handlers(lambda: (dropped.set(), thread.join()), last=True)
+"""
+    output, errors = start_script(script, *local.arguments("f")).communicate(timeout=120)
+    assert "was not written" in output and "the program is exiting" in output
+    assert (NEVER_CLOSED in errors, "Traceback" in errors) == (True, False)
+    assert (local.files(), local.unfinished()) == (OLD, [])
+
+
 def test_a_child_never_publishes_its_parents_file(local):
     script = f"""{OPEN}
 file = fsspec.open(url, "w").open()

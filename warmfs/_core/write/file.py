@@ -83,6 +83,7 @@ class WriteFile(io.BufferedIOBase):
         self._lock = threading.RLock()  # Threads may share a handle, but not a `Writer`.
         self._user: int | None = None  # The thread that holds the lock and is using the upload.
         self._opener: int | None = threading.get_ident()
+        self._last_user = self._opener
         self._opened_under = opened_under()
         self._publish_unclosed = autocommit and runtime.caches.settings.publish_unclosed
         self._out: Any
@@ -221,7 +222,7 @@ class WriteFile(io.BufferedIOBase):
         self._refuse_reentry()
         with self._lock:
             try:
-                self._user = threading.get_ident()
+                self._user = self._last_user = threading.get_ident()
                 step(*arguments)
             finally:
                 self._user = None
@@ -315,13 +316,26 @@ class WriteFile(io.BufferedIOBase):
             return
         self._discarded = True
         super().close()
+        self._abort_with_warning()
 
+    def _cut_off(self) -> None:
+        """As `_drop`, for a file that a thread may still be writing.
+
+        It stays open and fails, since that thread's `close` of a closed file would seem to succeed.
+        """
+        if self._upload.writer is None or self._upload.inherited or self._discarded:
+            return self._drop()
+        self._failure = self._failure or OSError("the program is exiting")
+        return self._abort_with_warning()
+
+    def _abort_with_warning(self) -> None:
         def abort(upload: Upload = self._upload, lock: Any = self._lock) -> None:
             with lock:
                 upload.abort()
 
         run_on_own_thread(abort)
-        self._retire()
+        if self.closed:
+            self._retire()
         # Not a ResourceWarning, which Python hides by default: data has been thrown away.
         ending = "closed" if self.autocommit else "committed"
         warnings.warn(f"{self.path!r} was never {ending}, so nothing was written", stacklevel=1)
@@ -388,6 +402,8 @@ def _end_unfinished() -> None:
             ):
                 wrappers = wrappers or Wrappers()
                 stack.callback(file._publish_for_owner, wrappers)
+            elif running & {file._opener, file._last_user}:
+                stack.callback(file._cut_off)
             else:
                 stack.callback(file._drop)
 

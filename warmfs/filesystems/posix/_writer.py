@@ -135,13 +135,13 @@ class PosixWriter(Writer):
 
     def _append(self, old: FileLock, readable: bool) -> None:
         if self._temporary is None:
-            _extend(old, iter([self._tail]))
+            _extend(old, iter([self._tail]), len(self._tail))
             return
         added = self._temporary.descriptor
         size = os.fstat(added).st_size
         if size <= _IN_PLACE_BYTES or not (readable and old.exclusive):
             offsets = range(0, size, _IN_PLACE_BYTES)
-            _extend(old, (os.pread(added, _IN_PLACE_BYTES, offset) for offset in offsets))
+            _extend(old, (os.pread(added, _IN_PLACE_BYTES, offset) for offset in offsets), size)
             return
         whole = Temporary(self._directory, self._mode)
 
@@ -185,7 +185,7 @@ class PosixWriter(Writer):
             raise OSError(error.errno, error.strerror, self._request.path) from None
 
 
-def _extend(file: FileLock, pieces: Iterator[bytes | bytearray]) -> None:
+def _extend(file: FileLock, pieces: Iterator[bytes | bytearray], size: int) -> None:
     """Append in place, and take it back if it does not all reach the disk."""
     try:
         first = next(pieces, b"")
@@ -194,9 +194,11 @@ def _extend(file: FileLock, pieces: Iterator[bytes | bytearray]) -> None:
         for piece in chain([first[written:]], pieces):
             write_all(file.descriptor, piece)
         sync(file.descriptor)
-    except BaseException:
+    except BaseException as error:
+        # Readers may have seen an append that is whole, so a mere interrupt leaves it there.
+        is_whole = os.fstat(file.descriptor).st_size == file.status.st_size + size
         # Without the lock, the end may by now hold another writer's bytes.
-        if file.exclusive:
+        if file.exclusive and (isinstance(error, Exception) or not is_whole):
             with suppress(OSError, StartAgain):
                 file.change(os.ftruncate, file.descriptor, file.status.st_size)
         raise
