@@ -21,6 +21,7 @@ test: $(EXTENSION)
 
 test-fallback: $(VENV)/.has-dev
 	WARMFS_PURE_PYTHON=1 $(TESTS) $(TRANSPORT_TESTS) \
+		"tests/signals/test_sweeps.py::test_sweep[interrupt-gs-private]" \
 		tests/soak/test_slice.py::test_a_slice_passes_and_is_not_idle
 
 # In a copy, since only a process that has loaded the sanitizer first can import this build. Python

@@ -114,8 +114,9 @@ def copy_into(out: bytearray | memoryview, data: Bytes) -> None:
 
 
 class _Holder(io.BytesIO):
-    def close(self) -> None:
-        """Stay open: after a failed fill a traceback still has views, and closing would raise."""
+    # It stays open: after a failed fill a traceback still has views, and closing would raise. The
+    # finaliser calls this, and would lose an interrupt that landed in a method written in Python.
+    close = type(None)
 
 
 def new_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
