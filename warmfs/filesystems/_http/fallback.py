@@ -234,7 +234,8 @@ class PycurlConnection:
         try:
             gate.enter(id(self))
             if self._added:
-                self._multi.remove_handle(self._easy)
+                with suppress(pycurl.error):  # After an interrupt, it may be gone already.
+                    self._multi.remove_handle(self._easy)
             self._easy.close()
             self._multi.close()
         finally:
