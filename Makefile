@@ -54,8 +54,9 @@ soak: $(VENV)/.has-dev
 $(EXTENSION): $(wildcard warmfs/_util/csrc/*) hatch_build.py $(VENV)/.has-dev
 	CFLAGS="$(STRICT)" $(BIN)/python hatch_build.py
 
+# The pip that comes with Python 3.11 cannot find the boto3 that s3fs allows.
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q $(PIP_ARGS) -e '.[$*]'
