@@ -201,8 +201,9 @@ class Actor:
         name, options = self._name(), self._address.options
         with self._reading("prefetch", name) as (_, evidence):
             if self._draw.random() < 0.5:
-                warmfs.prefetch((self._url(name), *self._bounds()), storage_options=options).wait()
-                evidence.saw()
+                target = self._url(name), *self._bounds()
+                if warmfs.prefetch(target, storage_options=options).wait():
+                    evidence.saw()  # In a signal handler it fetches nothing, and shows nothing.
             else:
                 urls = [self._url(name), self._url(self._name())]
                 prefetch = warmfs.prefetch(urls, storage_options=options)

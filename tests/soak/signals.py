@@ -17,6 +17,12 @@ def is_inside_warmfs(frame):
     return frame is not None
 
 
+def may_raise_in(frame):
+    """Python drops what is raised in a finaliser. warmfs has one, which aborts a dropped write."""
+    callers = (each.f_code.co_qualname for each, _ in traceback.walk_stack(frame))
+    return is_inside_warmfs(frame) and "WriteFile.__del__" not in callers
+
+
 class Signals:
     """A signal counts only inside warmfs, since the soak's own records could not bear one."""
 
@@ -46,20 +52,19 @@ class Signals:
     def excuse(self, error):
         """Whether `error` is an interrupt that Python itself dropped, through no fault of warmfs.
 
-        That happens in any finaliser. warmfs has only one, which aborts a write that was dropped.
+        That happens in any other library's finaliser.
         """
         if not isinstance(error, KeyboardInterrupt) or not self._raised:
             return False
         finaliser = error.__traceback__.tb_frame.f_code
-        ours = finaliser.co_filename.startswith(_PACKAGE)
-        if ours and finaliser.co_qualname != "WriteFile.__del__":
+        if finaliser.co_filename.startswith(_PACKAGE):
             return False
         self._raised.pop()
         return True
 
     def _on_sigint(self, number, frame):
         # One at a time: a second Ctrl-C is meant to cut the cleaning up after the first short.
-        if self._handler and self._interruptible and is_inside_warmfs(frame):
+        if self._handler and self._interruptible and may_raise_in(frame):
             self._interruptible = False
             stack = traceback.walk_stack(frame)
             self._raised.append(traceback.StackSummary.extract(stack, lookup_lines=False))

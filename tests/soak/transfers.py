@@ -20,7 +20,7 @@ from tests.soak.child import HANG_SECONDS
 from tests.soak.complaints import report_complaints
 from tests.soak.files import LARGE, LARGE_SIZE
 from tests.soak.history import Journal, Tally, Violation, Write
-from tests.soak.signals import Signals, is_inside_warmfs
+from tests.soak.signals import Signals, is_inside_warmfs, may_raise_in
 from tests.support import ROOT
 
 # The two lengths and the number of backends have no common factor, so every combination comes up.
@@ -127,7 +127,7 @@ def _exit_in_the_middle():
             actor.step(*plan.transfer)
 
     def save_and_exit(number, frame):
-        if is_inside_warmfs(frame):
+        if may_raise_in(frame):
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, lambda *_: None)
             handler.step(Actor.handle_sigterm)
