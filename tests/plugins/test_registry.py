@@ -266,3 +266,12 @@ assert registry.lookup("s3") is registry.lookup("s3a")
 assert not {"boto3", "botocore", "warmfs.filesystems.gcs"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_handlers_exit_is_no_failure_of_a_built_in_plugin(monkeypatch):
+    entry = EntryPoint("file", "warmfs.filesystems.posix:plugin", "warmfs.plugins")
+    registry = Registry(discover=lambda: [entry])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("warmfs.plugins._registry.admit", lambda plugin: sys.exit())
+        registry.lookup("file")
+    assert registry.lookup("file").backend.root == "/"

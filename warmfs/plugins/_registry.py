@@ -179,6 +179,9 @@ class Registry:
             try:
                 self._load_one(entry, under_way | {target})
             except (Exception, SystemExit) as error:
+                # Another's plugin may call `sys.exit` on import. In ours, a signal handler has.
+                if isinstance(error, SystemExit) and target.startswith("warmfs."):
+                    raise
                 failures[target] = _load_error(target, error)
                 _log.info("%s", failures[target])
         return failures
