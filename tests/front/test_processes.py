@@ -75,6 +75,28 @@ def test_forks_while_other_threads_are_inside_the_caches(server):
     assert run_script(source, server.url, crc32c(data[1:300_000]), **environment) == "done\n"
 
 
+def test_an_import_that_would_start_between_the_fork_hooks_waits_for_the_fork(tmp_path):
+    (tmp_path / "slow.py").write_text("import time; time.sleep(1)")
+    source = """
+        import os, signal, sys, threading, time
+        sys.path.append(sys.argv[1])
+        forking = threading.Event()
+        os.register_at_fork(before=lambda: (forking.set(), time.sleep(0.3)))  # Runs after ours.
+        import warmfs._util.fork
+        code = "forking.wait(); import slow"
+        names = {"__name__": "warmfs.part", "forking": forking}
+        threading.Thread(target=exec, args=(code, names)).start()
+        if not (pid := os.fork()):
+            signal.alarm(30)
+            import slow
+            (thread := threading.Thread(target=__import__, args=("colorsys",))).start()
+            thread.join()
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert run_script(source, tmp_path, PYTHONWARNINGS="ignore::DeprecationWarning") == "0\n"
+
+
 def test_a_script_that_leaves_a_reader_open_exits_silently(server):
     server.put("bucket", "a", content(32 * MIB))
     beyond = lambda request: int(request.range[6:].split("-")[0]) >= 4 * MIB  # noqa: E731

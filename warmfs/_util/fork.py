@@ -1,10 +1,12 @@
 """Lets objects that hold locks or threads start afresh in a forked child."""
 
+import _imp
 import os
 import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Protocol
@@ -52,15 +54,28 @@ def _outwait_imports() -> None:
 
     warmfs imports late, also on its own threads, and so do the libraries that find credentials.
     Hence the look at the stacks, where a lock would cover our own import statements only.
+    The interpreter's import lock, which the fork takes next anyway, is kept from the last look on:
+    other hooks run in between, and a thread could start an import meanwhile.
     """
     give_up, me = time.monotonic() + _IMPORT_PATIENCE_SECONDS, threading.get_ident()
+    _imp.acquire_lock()
     while time.monotonic() < give_up and any(
         _is_importing_for_us(frame)
         for thread, frame in sys._current_frames().items()
         if thread != me
     ):
+        _imp.release_lock()
         time.sleep(0.002)
+        _imp.acquire_lock()
+
+
+def _allow_imports() -> None:
+    with suppress(RuntimeError):  # An interrupt has cut `_outwait_imports` short.
+        _imp.release_lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_outwait_imports, after_in_child=_reset_members)
+    os.register_at_fork(
+        before=_outwait_imports, after_in_parent=_allow_imports, after_in_child=_allow_imports
+    )
+    os.register_at_fork(after_in_child=_reset_members)
