@@ -116,8 +116,11 @@ def test_another_thread_cancels_a_stalled_request_at_once(server, backend, long_
     sink = Direct()
     server.inject(Fault(hang=threading.Event(), hang_after=place, times=1))
 
+    # In the middle of a body, up to 256 KiB wait in the kernel until the step ends.
+    least = max(place - MIB // 4, 1) if place else 0
+
     def cancel():
-        eventually(lambda: server.requests and sink.target.filled == (place or 0))
+        eventually(lambda: server.requests and sink.target.filled >= least)
         wake, sink.wanted = sink.wake, False
         wake()
         eventually(lambda: sink.wake is None)
@@ -126,7 +129,8 @@ def test_another_thread_cancels_a_stalled_request_at_once(server, backend, long_
     (thread := threading.Thread(target=cancel)).start()
     read(backend, "bucket/k", sink=sink)
     thread.join()
-    assert sink.memory[: sink.target.filled] == DATA[: place or 0]
+    assert sink.target.filled <= (place or 0)
+    assert sink.memory[: sink.target.filled] == DATA[: sink.target.filled]
     assert_let_go(backend, sink)
 
 

@@ -156,11 +156,12 @@ def test_a_full_disk_is_one_line():
 def test_a_terminal_gets_a_bar(slow, tmp_path):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
-    screen = b""
+    screen, poller = b"", select.poll()
+    poller.register(ours, select.POLLIN)
     try:
         with started("cp", "gs://bucket/d/big", tmp_path, server=slow, stderr=theirs):
             while b"B/s]" not in screen or b"/67.1M [" not in screen:
-                assert select.select([ours], [], [], 60)[0], screen
+                assert poller.poll(60_000), screen
                 screen += os.read(ours, 4096)
     finally:
         os.close(ours)
