@@ -73,11 +73,12 @@ class BlockCache:
 
         Nothing writes to their buffers after this returns or raises. `stream` carries read-ahead
         from one call to the next. Without `cache`, blocks that are here are used, and none is
-        added to this process's cache.
+        added to this process's cache; closing `stream` then makes this raise `Cancelled`.
         """
         try:
             if is_reentered() or not self.enabled:
-                read_directly([(part, None) for part in ranges if part.out is not None], 1)
+                parts = [(part, None) for part in ranges if part.out is not None]
+                read_directly(parts, 1, owner=None if cache else stream)
             elif cache:
                 for part in ranges:
                     if part.out is not None and part.stop - part.start > self.largest_read:
@@ -85,7 +86,7 @@ class BlockCache:
                     else:
                         self._read(part, stream)
             else:
-                self._read_uncached(ranges)
+                self._read_uncached(ranges, stream)
         except BaseException:
             self.recover()
             raise
@@ -211,7 +212,7 @@ class BlockCache:
         bounds = (part.start, part.stop, source.size)
         return prefers_sub_blocks(*bounds, size, blocks, sub_blocks, scattered)
 
-    def _read_uncached(self, ranges: Sequence[Range]) -> None:
+    def _read_uncached(self, ranges: Sequence[Range], owner: Stream | None = None) -> None:
         parts: list[tuple[Range, CachedReader | None]] = []
         size, through_cache = self.block_size, partial(self._read, stream=None)
         wrapped = {source: self._wrap(source) for source in {part.source for part in ranges}}
@@ -229,7 +230,7 @@ class BlockCache:
                 else:
                     parts.append((missing.cut(first, stop), None))
                 first = stop
-        read_directly(parts, size, self.shared.window if self.shared else math.inf)
+        read_directly(parts, size, self.shared.window if self.shared else math.inf, owner)
 
     def _remove_born_before(self, moment: float) -> None:
         def remove() -> None:

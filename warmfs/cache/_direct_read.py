@@ -17,18 +17,26 @@ _QUEUED_PER_CONNECTION = 2
 
 
 def read_directly(
-    parts: Sequence[tuple[Range, CachedReader | None]], block_size: int, window: float = math.inf
+    parts: Sequence[tuple[Range, CachedReader | None]],
+    block_size: int,
+    window: float = math.inf,
+    owner: Stream | None = None,
 ) -> None:
     """Fill ranges that are sorted within each source. Afterwards nothing writes to their buffers.
 
     A range that comes with a reader is left to that, in its turn, so that observers see all bytes
-    in order. Requests run at most `window` bytes ahead.
+    in order. Requests run at most `window` bytes ahead. If another thread closes `owner`, this
+    raises `Cancelled`.
     """
     total = sum(part.stop - part.start for part, reader in parts if reader is None)
     steps, stream = _steps(parts, total, block_size), Stream()
     pending: deque[tuple[list[Range], Request | CachedReader]] = deque()
     ahead = queued = 0
     try:
+        if owner:
+            owner.on_close.add(stream.close)
+            if owner.closed:
+                raise Cancelled
         while True:
             for group, reader in steps:
                 source = group[0].source
@@ -57,6 +65,8 @@ def read_directly(
                     break
     finally:
         stream.closed = True
+        if owner:
+            owner.on_close.discard(stream.close)
         for _, how in pending:
             if isinstance(how, Request):
                 how.cancel()
@@ -100,6 +110,8 @@ def _finish(group: list[Range], request: Request, stream: Stream) -> None:
     """Wait for the request, and show its ranges to their observers."""
     request.wait(request.target.stop, math.inf)
     request.end()
+    if stream.closed:
+        raise Cancelled
     if request.error and not isinstance(request.error, Cancelled):
         raise request.error
     for part in group:

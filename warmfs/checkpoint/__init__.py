@@ -1,4 +1,4 @@
-"""Reads safetensors, TensorFlow and PyTorch checkpoints from any warmfs URL or local path."""
+"""Loads safetensors, TensorFlow and PyTorch checkpoints, and saves safetensors, at any URL."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -9,16 +9,28 @@ if _missing := [n for n in ("numpy", "ml_dtypes", "google.protobuf") if not _fin
         name=_missing[0],
     )
 
-from warmfs.checkpoint._api import latest_checkpoint, list_variables, load, open
+from warmfs.checkpoint._api import (
+    iter_tensors,
+    latest_checkpoint,
+    list_variables,
+    load,
+    load_into,
+    open,
+)
 from warmfs.checkpoint._layout import CheckpointError
 from warmfs.checkpoint._reader import Checkpoint, Tensor
+from warmfs.checkpoint._save import save, save_async
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Tensor",
+    "iter_tensors",
     "latest_checkpoint",
     "list_variables",
     "load",
+    "load_into",
     "open",
+    "save",
+    "save_async",
 ]

@@ -2,19 +2,29 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, cast
 
-from warmfs.checkpoint import _torch
+from warmfs.checkpoint import _devices, _into, _torch
 from warmfs.checkpoint._files import Files, while_importing
 from warmfs.checkpoint._formats import read_layout
+from warmfs.checkpoint._group import Ranks, joining
+from warmfs.checkpoint._layout import parse_limit
 from warmfs.checkpoint._locate import FILE_SUFFIXES, current_index, locate
-from warmfs.checkpoint._reader import Checkpoint, Framework, Names, listed, load_once
+from warmfs.checkpoint._reader import Checkpoint, Framework, Names, listed, read_once, wants_of
+from warmfs.checkpoint._stream import Pacing, pacing_of_load
 
 _Url = str | os.PathLike[str]
 _Options = Mapping[str, Any] | None
 
 _TF_PARSER = "warmfs.checkpoint._tf_bundle"  # With protobuf, it takes as long as a round trip.
+
+
+class _Unset(str):
+    """Tells the default framework, which `device` overrides, from one that was asked for."""
+
+
+_NUMPY = cast(Framework, _Unset("numpy"))
 
 
 def open(
@@ -36,10 +46,12 @@ def load(
     url: _Url,
     names: Names = None,
     *,
-    framework: Framework = "numpy",
+    framework: Framework = _NUMPY,
     progress: bool = False,
     cache: bool = False,
     variant: str | None = None,
+    device: Any = None,
+    group: Any = None,
     storage_options: _Options = None,
 ) -> dict[str, Any]:
     """Read a checkpoint into new, writable arrays, by name.
@@ -50,17 +62,84 @@ def load(
     tensors. `cache=True` also keeps the bytes in the RAM cache. `variant="fp16"` chooses such
     files as `model.fp16.safetensors` in a folder.
 
+    `device` returns torch tensors on that device, copied while the rest downloads. With `group`, a
+    torch.distributed process group whose ranks all make this call, each byte is downloaded once.
+
     Raises `KeyError` for an unknown name, `FileNotFoundError` for a missing file or shard,
     `CheckpointError` for a damaged one, `ChecksumError`, and `FileChangedError` if a file was
     replaced meanwhile.
     """
-    if names is None or callable(names):
-        wanted = names
-    else:
-        names = listed(names)
-        wanted = names.__contains__
-    checkpoint = _open(url, framework, cache, variant, storage_options, wanted, names is None)
-    return load_once(checkpoint, names, progress)
+    with joining(group) as ranks:
+        if cache and ranks:
+            raise ValueError("cache=True cannot be used with a group")
+        framework, device = _target(framework, device)
+        names = names if names is None or callable(names) else listed(names)
+        checkpoint = _open_for(url, names, framework, cache, variant, storage_options, ranks)
+        wants = wants_of(checkpoint, names)
+        pacing = pacing_of_load(device is not None and device.type != "cpu", ranks)
+        values = dict(_devices.moving(read_once(checkpoint, wants, pacing, progress), device))
+        _devices.synchronize([device])
+        return {want.name: values[want.name] for want in wants}
+
+
+def iter_tensors(
+    url: _Url,
+    names: Names = None,
+    *,
+    framework: Framework = _NUMPY,
+    device: Any = None,
+    max_bytes: int | str = "2GiB",
+    group: Any = None,
+    variant: str | None = None,
+    storage_options: _Options = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield each tensor's name and value as they arrive, in the order of the files.
+
+    At most `max_bytes` are fetched ahead of the caller, or one larger tensor. The values are the
+    caller's to keep. Closing the iterator cancels the download. A file's checksum can only fail at
+    its end, so trust the values once the iterator has ended without an error.
+
+    The other arguments, and the errors, are those of `load`.
+    """
+
+    def tensors() -> Generator[Any, None, None]:
+        with joining(group) as ranks:
+            kind, place = _target(framework, device)
+            pacing = Pacing(parse_limit("max_bytes", max_bytes), ranks)
+            selected = names if names is None or callable(names) else listed(names)
+            checkpoint = _open_for(url, selected, kind, False, variant, storage_options, ranks)
+            wants = wants_of(checkpoint, selected)
+            yield None
+            yield from _devices.moving(read_once(checkpoint, wants, pacing), place)
+
+    # Run up to the first yield: a bad URL raises here, and a close always reaches the other ranks.
+    next(started := tensors())
+    return started
+
+
+def load_into(
+    module_or_state_dict: Any,
+    url: _Url,
+    *,
+    strict: bool = True,
+    group: Any = None,
+    variant: str | None = None,
+    storage_options: _Options = None,
+) -> _into.IncompatibleKeys:
+    """Fill the tensors of a torch module, or those of a mapping, in place.
+
+    A DTensor reads only its own shard. Values are cast to each tensor's type. Returns the
+    `missing_keys` and `unexpected_keys`, as `load_state_dict` does. With `strict` these raise
+    `RuntimeError`, as a wrong shape always does, before anything has changed. After an error during
+    the download, the tensors are partly filled.
+
+    The other arguments, and the other errors, are those of `load`.
+    """
+    with joining(group) as ranks:
+        targets = _into.Targets(module_or_state_dict)
+        framework: Framework = "torch" if targets.has_torch else "numpy"
+        checkpoint = _open(url, framework, False, variant, storage_options)
+        return _into.fill(targets, checkpoint, strict, ranks)
 
 
 def list_variables(url: _Url, *, storage_options: _Options = None) -> list[tuple[str, list[int]]]:
@@ -82,6 +161,30 @@ def latest_checkpoint(folder: _Url, *, storage_options: _Options = None) -> str 
     if prefix.startswith(inside):
         return posixpath.join(os.fspath(folder), prefix.removeprefix(inside))
     return prefix
+
+
+def _target(framework: Framework, device: Any) -> tuple[Framework, Any]:
+    if device is None:
+        return framework, None
+    if framework is not _NUMPY and framework != "torch":
+        raise ValueError(f"device= gives torch tensors, so framework cannot be {framework!r}")
+    return "torch", _devices.parse(device)
+
+
+def _open_for(
+    url: _Url,
+    names: Mapping[str, Any] | Callable[[str], bool] | None,
+    framework: Framework,
+    cache: bool,
+    variant: str | None,
+    storage_options: _Options,
+    ranks: Ranks | None,
+) -> Checkpoint:
+    """Open no more shards than `names` needs. Ranks open all, so that they can plan alike."""
+    wanted = names.__contains__ if isinstance(names, Mapping) else names
+    return _open(
+        url, framework, cache, variant, storage_options, None if ranks else wanted, names is None
+    )
 
 
 def _open(

@@ -1,4 +1,4 @@
-"""Runs a load or a verification: plans the ranges, fetches them, and checks what arrives."""
+"""Reads one batch of tensors, or verifies them all: plans the ranges, and checks what arrives."""
 
 import math
 import sys
@@ -13,12 +13,16 @@ from warmfs._core.read.vectored import Extent, read_vectored
 from warmfs._util.checksums import CRCS
 from warmfs.checkpoint._arrays import allocate
 from warmfs.checkpoint._files import Files
-from warmfs.checkpoint._layout import Entry, Part, wrong_checksum
+from warmfs.checkpoint._layout import Entry, Part, Shape, wrong_checksum
 from warmfs.checkpoint._ranges import SPAN_BYTES, Selection, Span, select, spans
 from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array, raw_dtype, swap_bytes
 
 Advance = Callable[[int], object]
 """Told each number of bytes that is done."""
+Read = Callable[[Sequence[Extent], Callable[[int], object]], None]
+"""As `read_vectored`."""
+Observe = Callable[[str, int, memoryview], object]
+"""Shown the file, the offset and the bytes of each range that arrives."""
 
 # Bytes that cannot land in their final place pass through one buffer of at most this size. It keeps
 # 32 connections busy for about as long as each waits for its first byte.
@@ -31,6 +35,14 @@ class Want(NamedTuple):
     entry: Entry
     selection: Selection | None
     """None for the whole tensor."""
+    out: Array | None = None
+    """A contiguous array of the result's shape and type, to fill in place of a new one."""
+
+    @property
+    def stored_shape(self) -> Shape:
+        """That of the array to fill. Objects are read whole, and selected afterwards."""
+        whole = self.selection is None or self.entry.type_name in OBJECT_TYPES
+        return self.selection.shape if self.selection and not whole else self.entry.shape
 
     @property
     def nbytes(self) -> int:
@@ -92,20 +104,18 @@ class _Job(NamedTuple):
     """Its share of the progress bar, if that is not `size`."""
 
 
-def fetch(files: Files, wants: Sequence[Want], keep: bool, advance: Advance | None) -> list[Array]:
-    """One new array for each want. Its files must be open, and known to be long enough."""
-    specs = []
-    for _, entry, selection in wants:
-        whole = selection is None or entry.type_name in OBJECT_TYPES
-        specs.append(
-            (selection.shape if selection and not whole else entry.shape, DTYPES[entry.type_name])
-        )
-    arrays = allocate(specs)
+def fetch(
+    files: Files, wants: Sequence[Want], read: Read, observe: Observe, advance: Advance | None
+) -> list[Array]:
+    """An array for each want. Its files must be open, and known to be long enough."""
+    specs = [(w.stored_shape, DTYPES[w.entry.type_name]) for w in wants if w.out is None]
+    fresh = iter(allocate(specs))
+    arrays = [next(fresh) if want.out is None else want.out for want in wants]
     jobs = (job for want, array in zip(wants, arrays, strict=True) for job in _plan(want, array))
     # A tenth more memory than the tensors, at most, unless they are small.
     tenth = sum(array.nbytes for array in arrays) // 10
-    _run(files, jobs, min(max(tenth, SPAN_BYTES), _MAX_SCRATCH_BYTES), keep, advance)
-    for at, (_, entry, selection) in enumerate(wants):
+    _run(files, jobs, min(max(tenth, SPAN_BYTES), _MAX_SCRATCH_BYTES), read, observe, advance)
+    for at, (_, entry, selection, _) in enumerate(wants):
         if entry.type_name in OBJECT_TYPES:
             arrays[at] = selection.take(arrays[at]) if selection else arrays[at]
         elif entry.byteorder != sys.byteorder:
@@ -114,7 +124,7 @@ def fetch(files: Files, wants: Sequence[Want], keep: bool, advance: Advance | No
 
 
 def _plan(want: Want, array: Array) -> Iterable[_Job]:
-    name, entry, selection = want
+    name, entry, selection, _ = want
     if entry.type_name in OBJECT_TYPES:
         return [
             _Job(p.file, p.offset, p.size, None, (), partial(_place_objects, name, entry, p, array))
@@ -193,11 +203,16 @@ def verify(files: Files, entries: Mapping[str, Entry], advance: Advance | None) 
         yield from chunks(file, at, size, whole)
 
     every_job = (job for file in files.opened() for job in jobs(file))
-    _run(files, every_job, _MAX_SCRATCH_BYTES, False, advance)
+    _run(files, every_job, _MAX_SCRATCH_BYTES, read_vectored, None, advance)
 
 
 def _run(
-    files: Files, jobs: Iterable[_Job], scratch_bytes: int, keep: bool, advance: Advance | None
+    files: Files,
+    jobs: Iterable[_Job],
+    scratch_bytes: int,
+    read: Read,
+    observe: Observe | None,
+    advance: Advance | None,
 ) -> None:
     """Fetch the jobs in waves, each as large as the scratch memory allows: usually one."""
     scratch = memoryview(bytearray())
@@ -211,7 +226,7 @@ def _run(
             if out is None:
                 out, at = scratch[at : at + job.size], at + job.size
             extents.append(Extent(files.version(job.file), job.offset, out))
-        read_vectored(extents, keep=keep, on_done=partial(_arrived, wave, extents, advance))
+        read(extents, partial(_arrived, wave, extents, observe, advance))
 
 
 def _waves(jobs: Iterable[_Job], scratch_bytes: int) -> Iterator[tuple[list[_Job], int]]:
@@ -228,8 +243,16 @@ def _waves(jobs: Iterable[_Job], scratch_bytes: int) -> Iterator[tuple[list[_Job
         yield wave, borrowed
 
 
-def _arrived(wave: list[_Job], extents: list[Extent], advance: Advance | None, index: int) -> None:
+def _arrived(
+    wave: list[_Job],
+    extents: list[Extent],
+    observe: Observe | None,
+    advance: Advance | None,
+    index: int,
+) -> None:
     job, data = wave[index], extents[index].out
+    if observe:
+        observe(job.file, job.offset, data)
     if job.finish:
         job.finish(data)
     for check in job.checks:

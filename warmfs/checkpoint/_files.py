@@ -17,6 +17,7 @@ from warmfs.errors import ChecksumError, FileChangedError, changed
 from warmfs.front._entry import ReadFile, resolve, storage_of, version_of
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 _THREADS = 32
 _POOL = Pool("warmfs-checkpoint", _THREADS)
@@ -104,7 +105,9 @@ class Files:
             return then(url)
 
         cold = any(url not in self._handles for url in shards)
-        return dict(zip(shards, _each(one, shards) if cold else map(one, shards), strict=True))
+        return dict(
+            zip(shards, in_parallel(one, shards) if cold else map(one, shards), strict=True)
+        )
 
     def read_all(self, url: str, limit: int) -> bytes:
         file = self.open(url)
@@ -112,9 +115,10 @@ class Files:
             raise bad(url, f"it has {file.size:,} bytes, and the limit is {limit:,}")
         return file.pread(0, file.size)
 
-    def stream(self, url: str) -> IO[bytes]:
-        """A file object that fetches only what is read."""
-        return io.BufferedReader(_Exact(self.open(url)), buffer_size=1)
+    def stream(self, url: str, start: int = 0, size: int | None = None) -> IO[bytes]:
+        """A file object that fetches only what is read. It may show just a part of the file."""
+        file = self.open(url)
+        return io.BufferedReader(_Exact(file, start, file.size if size is None else size), 1)
 
     def children(self, folder: str) -> tuple[set[str], set[str]]:
         """The names of the files, and of the folders, in a folder."""
@@ -153,7 +157,7 @@ class Files:
                 return False
 
         urls = self.opened() if urls is None else urls
-        for url, current in zip(urls, list(_each(is_current, urls)), strict=True):
+        for url, current in zip(urls, list(in_parallel(is_current, urls)), strict=True):
             if not current:
                 raise changed(url)
 
@@ -200,15 +204,15 @@ def while_importing(module: str, request: Callable[[], T]) -> T:
     return answer.result()
 
 
-def _each(function: Callable[[str], T], urls: Collection[str]) -> Iterator[T]:
-    return _POOL.map(function, urls, 4 * _THREADS) if len(urls) > 1 else map(function, urls)
+def in_parallel(function: Callable[[Item], T], items: Collection[Item]) -> Iterator[T]:
+    return _POOL.map(function, items, 4 * _THREADS) if len(items) > 1 else map(function, items)
 
 
 class _Exact(io.RawIOBase):
     """Reads a handle without its read-ahead, which would run on into the tensors."""
 
-    def __init__(self, file: ReadFile) -> None:
-        self._file = file
+    def __init__(self, file: ReadFile, start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
         self._at = 0
 
     def readable(self) -> bool:
@@ -218,11 +222,13 @@ class _Exact(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._file.size)[whence])
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
         return self._at
 
     def readinto(self, out: Any) -> int:
-        data = self._file.pread(self._at, len(out))
+        data = self._file.pread(
+            self._start + self._at, max(min(len(out), self._size - self._at), 0)
+        )
         out[: len(data)] = data
         self._at += len(data)
         return len(data)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from warmfs._settings import parse_size
 from warmfs.errors import ChecksumError
 
 # Limits on what a file may claim. The largest public models have about 140,000 tensors, in a few
@@ -83,6 +84,17 @@ def element_count(shape: Shape, file: str, tensor: str) -> int:
     if (shape and min(shape) < 0) or (count or math.prod(filter(None, shape))) >= 1 << 58:
         raise bad(file, f"the shape {brief(list(shape))} is impossible", tensor)
     return count
+
+
+def parse_limit(name: str, value: int | str) -> int:
+    """The bytes that the argument `name` allows."""
+    try:
+        size = parse_size(value)
+    except ValueError as error:
+        raise ValueError(f"{name}={value!r}: {error}") from None
+    if not size:
+        raise ValueError(f"{name} must be above 0")
+    return size
 
 
 def check_count(count: int, file: str) -> None:

@@ -26,8 +26,13 @@ def locate(files: Files, url: str, is_folder: bool, variant: str | None = None) 
     def folder() -> str:
         return _in_folder(files, url, variant)
 
+    def shards() -> str:
+        return _opened(files, f"{url}.index.json")
+
     if is_folder or variant is not None:
         attempts = [folder]
+    elif url.endswith(".safetensors"):
+        attempts = [file, shards, prefix, folder]
     elif url.endswith(FILE_SUFFIXES):
         attempts = [file, prefix, folder]
     elif url.endswith((".ckpt", f"/{STATE_FILE}")):
@@ -84,4 +89,9 @@ def _in_folder(files: Files, folder: str, variant: str | None) -> str:
         if found := _first([partial(_opened, files, posixpath.join(folder, n)) for n in guesses]):
             return found
         raise
-    return _opened(files, posixpath.join(folder, choose(names, folders, folder, variant)))
+    try:
+        return _opened(files, posixpath.join(folder, choose(names, folders, folder, variant)))
+    except FileNotFoundError:
+        # A save has just replaced a single file with shards, or shards with a single file.
+        names, folders = files.children(folder)
+        return _opened(files, posixpath.join(folder, choose(names, folders, folder, variant)))

@@ -1,17 +1,20 @@
 """An open checkpoint, and its tensors before they are read."""
 
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from warmfs.checkpoint import _fetch, _torch
+from warmfs.checkpoint._fetch import Want
 from warmfs.checkpoint._files import Files
+from warmfs.checkpoint._group import Ranks
 from warmfs.checkpoint._layout import Entry, Layout, Shape, bad, brief, check_within, describe
 from warmfs.checkpoint._ranges import Index, select
+from warmfs.checkpoint._stream import Pacing, stream
 from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array
 
 Framework = Literal["numpy", "torch"]
@@ -108,7 +111,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def load(self, names: Names = None, *, progress: bool = False) -> dict[str, Any]:
         """Read many tensors in one plan. See `warmfs.checkpoint.load`."""
-        return self._load(names, progress, copy_resident=True)
+        return self._load(names, progress)
 
     def verify(self, *, progress: bool = False) -> None:
         """Read every file through a small buffer and check every checksum that there is.
@@ -146,49 +149,68 @@ class Checkpoint(Mapping[str, Tensor]):
             raise unknown_name(name, entries, self.url)
         return entries[name]
 
-    def _load(self, names: Names, progress: bool, copy_resident: bool) -> dict[str, Any]:
-        indices: Mapping[str, Index]
+    def _load(self, names: Names, progress: bool) -> dict[str, Any]:
+        result = self._read(self._indices(names), progress)
+        self._check_unchanged()
+        return result
+
+    def _indices(self, names: Names) -> Mapping[str, Index]:
         if names is None or callable(names):
-            indices = dict.fromkeys(filter(names, self) if names else self, ...)
-        else:
-            indices = listed(names)
-        result = self._read(indices, progress, copy_resident=copy_resident)
+            return dict.fromkeys(filter(names, self) if names else self, ...)
+        return listed(names)
+
+    def _check_unchanged(self) -> None:
         # A shard that was replaced after its last byte arrived is the only sign that another had
         # been replaced before its first. TensorFlow's index has checksums that tell instead.
         if self.format != "tensorflow" and len(self._files.opened()) > 1:
             self._files.check_unchanged()
-        return result
 
     def _read(
-        self,
-        indices: Mapping[str, Index],
-        progress: bool,
-        framework: Framework | None = None,
-        copy_resident: bool = True,
+        self, indices: Mapping[str, Index], progress: bool, framework: Framework | None = None
     ) -> dict[str, Any]:
         to_torch = (framework or self._framework) == "torch"
         wants = [self._want(name, index, to_torch) for name, index in indices.items()]
-        stored = [want for want in wants if want.entry.resident is None]
-        # Tied weights are one tensor under several names. They stay one, as with torch.load.
-        first: dict[Any, _fetch.Want] = {}
-        tied = {}
-        if self.format == "torch":
-            tied = {w.name: first.setdefault(w[1:], w).name for w in stored}
-            stored = list(first.values())
-            copied = (
-                w for w in wants if w.entry.resident is not None and w.entry.type_name in DTYPES
-            )
-            self._check_views([*stored, *(w for w in copied if copy_resident or w.selection)])
-        values = {}
-        for (name, entry, _), array in zip(stored, self._download(stored, progress), strict=True):
-            convert = to_torch and not array.dtype.hasobject
-            values[name] = _torch.from_array(array, entry.type_name) if convert else array
-        for want in wants:
-            if want.entry.resident is not None:
-                values[want.name] = _from_memory(want, to_torch, copy_resident)
-        return {name: values[tied.get(name, name)] for name in indices}
+        values = dict(self._stream(wants, to_torch, Pacing(), progress, copy_resident=True))
+        return {name: values[name] for name in indices}
 
-    def _check_views(self, wants: list[_fetch.Want]) -> None:
+    def _stream(
+        self, wants: list[Want], to_torch: bool, pacing: Pacing, progress: bool, copy_resident: bool
+    ) -> Generator[tuple[str, Any], None, None]:
+        stored = [want for want in wants if want.entry.resident is None]
+        resident = [want for want in wants if want.entry.resident is not None]
+        tied: dict[str, list[str]] = {}
+        if self.format == "torch":
+            stored, tied = _without_ties(stored)
+            copied = (w for w in resident if w.entry.type_name in DTYPES)
+            self._check_views([*stored, *(w for w in copied if copy_resident or w.selection)])
+        total = sum(want.nbytes for want in stored) if progress else 0
+        with self._files.blaming_changes():
+            shards = self._open_shards(want[:2] for want in stored)
+            if self.format == "tensorflow" and any(want.selection for want in stored):
+                self._vouch(shards)
+            if pacing.ranks:
+                pacing = pacing._replace(max_bytes=self._join(pacing.ranks, shards, pacing))
+            with self._progress(progress, total) as advance:
+                arrays = stream(self._files, self._layout, stored, pacing, self._cache, advance)
+                with closing(arrays):
+                    for (name, entry, _, _), value in arrays:
+                        if to_torch and not value.dtype.hasobject:
+                            value = _torch.from_array(value, entry.type_name)
+                        for each in (name, *tied.get(name, ())):
+                            yield each, value
+                        del value  # The next may be large too.
+        for want in resident:
+            yield want.name, _from_memory(want, to_torch, copy_resident)
+
+    def _join(self, ranks: Ranks, shards: frozenset[str], pacing: Pacing) -> float:
+        """Check that all ranks have opened the same files, and return the smallest budget."""
+        files = self._files
+        for url in shards:
+            files.open(url).pread(0, 1)  # Others may fetch all the rest, so this proves the right.
+        stats = [files.version(url).stat for url in (self.url, *files.opened())]
+        return ranks.agree(stats, pacing.max_bytes)
+
+    def _check_views(self, wants: list[Want]) -> None:
         total = sum(want.nbytes for want in wants)
         if total > _BASE_VIEW_BYTES:
             size = sum(self._files.open(url).size for url in self._files.opened())
@@ -199,16 +221,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 )
                 raise bad(self.url, problem, max(wants, key=lambda want: want.nbytes).name)
 
-    def _download(self, wants: list[_fetch.Want], progress: bool) -> list[Array]:
-        with self._files.blaming_changes():
-            shards = self._open_shards(want[:2] for want in wants)
-            if self.format == "tensorflow" and any(want.selection for want in wants):
-                self._vouch(shards)
-            total = sum(want.nbytes for want in wants) if progress else 0
-            with self._progress(progress, total) as advance:
-                return _fetch.fetch(self._files, wants, self._cache, advance)
-
-    def _want(self, name: str, index: Index, to_torch: bool) -> _fetch.Want:
+    def _want(self, name: str, index: Index, to_torch: bool) -> Want:
         """Refuses, before any download, what could not be returned."""
         entry = self._entry(name)
         try:
@@ -223,7 +236,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 raise bad(self.url, f"{kind} can only be read whole, with framework='torch'", name)
         elif to_torch and kind not in OBJECT_TYPES and _torch.torch_dtype(kind) is None:
             raise bad(self.url, f"torch has no type {kind}; load it as NumPy", name)
-        return _fetch.Want(name, entry, selection)
+        return Want(name, entry, selection)
 
     def _open_shards(self, entries: Iterable[tuple[str, Entry]]) -> frozenset[str]:
         """Open the files of these tensors, and check that they are long enough."""
@@ -258,9 +271,23 @@ class Checkpoint(Mapping[str, Tensor]):
             yield bar.update
 
 
-def load_once(checkpoint: Checkpoint, names: Names, progress: bool) -> dict[str, Any]:
-    """`Checkpoint.load` for a checkpoint that is then dropped, so nothing needs to be copied."""
-    return checkpoint._load(names, progress, copy_resident=False)
+def wants_of(checkpoint: Checkpoint, names: Names) -> list[Want]:
+    """What `names` selects. Refuses, before any download, what could not be returned."""
+    to_torch = checkpoint._framework == "torch"
+    indices = checkpoint._indices(names)
+    return [checkpoint._want(name, index, to_torch) for name, index in indices.items()]
+
+
+def read_once(
+    checkpoint: Checkpoint, wants: list[Want], pacing: Pacing, progress: bool = False
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield each want's name and value, from a checkpoint that nobody else reads.
+
+    Tensors that were loaded when it was opened are handed over, and not copied.
+    """
+    to_torch = checkpoint._framework == "torch"
+    yield from checkpoint._stream(wants, to_torch, pacing, progress, copy_resident=False)
+    checkpoint._check_unchanged()
 
 
 def has_checksums(checkpoint: Checkpoint) -> bool:
@@ -287,8 +314,22 @@ def unknown_name(name: object, known: Iterable[str], url: str) -> KeyError:
     return KeyError(f"{url!r} has no tensor {brief(name)}{hint}")
 
 
-def _from_memory(want: _fetch.Want, to_torch: bool, copy: bool) -> Any:
-    _, entry, selection = want
+def _without_ties(wants: list[Want]) -> tuple[list[Want], dict[str, list[str]]]:
+    """Tied weights are one tensor under several names. They stay one, as with torch.load.
+
+    Returns the wants to read, and the further names of each.
+    """
+    first: dict[object, Want] = {}
+    tied: dict[str, list[str]] = {}
+    for want in wants:
+        key = want.name if want.out is not None else (want.entry, want.selection)
+        if (kept := first.setdefault(key, want)) is not want:
+            tied.setdefault(kept.name, []).append(want.name)
+    return list(first.values()), tied
+
+
+def _from_memory(want: Want, to_torch: bool, copy: bool) -> Any:
+    _, entry, selection, _ = want
     if selection is None:
         tensor = entry.resident.clone() if copy else entry.resident
         return tensor if to_torch else _torch.to_array(tensor, entry.type_name)

@@ -35,6 +35,8 @@ _TYPES = {  # The name and the bits of an element.
     "F6_E2M3": ("F6_E2M3", 6),
     "F6_E3M2": ("F6_E3M2", 6),
 }
+CODES = {name: code for code, (name, bits) in _TYPES.items() if bits >= 8} | {PACKED_FLOAT4: "F4"}
+"""What a header calls each type that can be written."""
 
 
 def header_size(head: bytes, file_size: int, file: str) -> int:

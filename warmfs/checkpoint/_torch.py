@@ -6,6 +6,7 @@ That tells which storage each tensor views, and how.
 
 import io
 import pickle
+import sys
 from typing import Any
 
 from warmfs.checkpoint._layout import Entry, Layout, Part, bad, brief, element_count
@@ -66,7 +67,7 @@ def read_layout(archive: Archive, file: str, file_size: int) -> Layout | None:
         return None
     entries = {}
     for name, tensor in tensors.items():
-        if not _is_dense(tensor):
+        if not is_dense(tensor):
             return None
         record = archive.records.get(getattr(tensor.untyped_storage(), "_checkpoint_offset", -1))
         if record is None:
@@ -89,8 +90,8 @@ def read_whole(stream: io.BufferedIOBase, file: str, file_size: int) -> Layout:
     entries = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        type_name = _type_name(tensor)
-        if not _is_dense(tensor) or tensor.is_meta:
+        type_name = type_name_of(tensor)
+        if not is_dense(tensor) or tensor.is_meta:
             kind = "meta" if tensor.is_meta else str(tensor.layout).removeprefix("torch.")
             type_name = f"{type_name} ({'quantized' if tensor.is_quantized else kind})"
         shape = () if tensor.is_nested else tuple(tensor.shape)
@@ -106,18 +107,28 @@ def _refused(file: str, error: Exception) -> Exception:
     return bad(file, f"torch's weights_only loader refused it: {brief(reason or repr(error))}")
 
 
-def _is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
     """Whether the tensor's values are just its storage's bytes."""
     torch = import_torch()
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and _type_name(tensor) in DTYPES
+        and type_name_of(tensor) in DTYPES
     )
 
 
-def _type_name(tensor: Any) -> str:
+def is_plain(tensor: Any) -> bool:
+    """Whether the tensor is one run of bytes in this process's memory."""
+    return bool(is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous())
+
+
+def is_tensor(value: object) -> bool:
+    """Needs no torch."""
+    return "torch" in sys.modules and bool(import_torch().is_tensor(value))
+
+
+def type_name_of(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -125,7 +136,7 @@ def _entry(name: str, tensor: Any, record: Record, file: str) -> Entry:
     shape, width = tuple(tensor.shape), tensor.element_size()
     nbytes = element_count(shape, file, name) * width
     if not nbytes:
-        return Entry(_type_name(tensor), shape, 0, ())
+        return Entry(type_name_of(tensor), shape, 0, ())
     start, strides = tensor.storage_offset() * width, tuple(s * width for s in tensor.stride())
     size, dense = width, True
     for stride, length in sorted(zip(strides, shape, strict=True)):
@@ -143,4 +154,4 @@ def _entry(name: str, tensor: Any, record: Record, file: str) -> Entry:
         checksum,
         None if tensor.is_contiguous() else strides,
     )
-    return Entry(_type_name(tensor), shape, nbytes, (part,))
+    return Entry(type_name_of(tensor), shape, nbytes, (part,))

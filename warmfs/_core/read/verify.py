@@ -83,12 +83,51 @@ class Verifier:
         self._progress = (stop, value)
 
     def _ask(self, head: bytearray) -> None:
-        with suppress(FileNotFoundError, UnsupportedError):
-            stat = self._store.stat(self._stat.path, self._revision, complete=True)
-            if stat.version == self._stat.version and stat.checksum:
-                self._progress = (len(head), CRCS[stat.checksum.algorithm].extend(head, 0))
-                self._expected = stat.checksum
+        if checksum := _ask_for_checksum(self._store, self._stat, self._revision):
+            self._progress = (len(head), CRCS[checksum.algorithm].extend(head, 0))
+            self._expected = checksum
         self._head = None
+
+
+class UnorderedVerifier:
+    """Checks a file whose ranges arrive in any order, on any threads. They must not overlap."""
+
+    def __init__(
+        self, store: Store, stat: FileStat, revision: str | None, discard: Callable[[], object]
+    ) -> None:
+        self._store, self._stat, self._revision, self._discard = store, stat, revision, discard
+        self._expected = stat.checksum
+        self._asked = bool(stat.checksum)
+        self._sums: dict[int, tuple[int, int]] = {}
+
+    def feed(self, start: int, data: Bytes) -> None:
+        if not self._asked:  # Only now, so that the request overlaps with the download.
+            self._expected = _ask_for_checksum(self._store, self._stat, self._revision)
+            self._asked = True
+        if self._expected and data:
+            self._sums[start] = len(data), CRCS[self._expected.algorithm].extend(data, 0)
+
+    def finish(self) -> None:
+        """If the ranges were the whole file and are damaged, discard it and raise."""
+        if not self._expected:
+            return
+        combine, at, value = CRCS[self._expected.algorithm].combine, 0, 0
+        while at in self._sums:
+            size, crc = self._sums[at]
+            at, value = at + size, combine(value, crc, size)
+        if at == self._stat.size and value != self._expected.value:
+            self._store.counters.checksum_failures += 1
+            self._discard()
+            raise _damaged(self._stat.path, self._expected, value)
+
+
+def _ask_for_checksum(store: Store, stat: FileStat, revision: str | None) -> Checksum | None:
+    """That of this version, if the store has one and still has the version."""
+    with suppress(FileNotFoundError, UnsupportedError):
+        complete = store.stat(stat.path, revision, complete=True)
+        if complete.version == stat.version:
+            return complete.checksum
+    return None
 
 
 def is_intact(store: Store, stat: FileStat, checksum: Checksum | None, data: Bytes) -> bool:

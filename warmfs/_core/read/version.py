@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from warmfs._core.read.verify import SMALL_FILE, SmallFile, Verifier
+from warmfs._core.read.verify import SMALL_FILE, SmallFile, UnorderedVerifier, Verifier
 from warmfs._core.requests.download import Download
 from warmfs._core.store import Store
 from warmfs._util.reentry import entry_point, is_reentered, outside_entry_point
@@ -68,6 +68,12 @@ class Version(Source):
         """For a read from the first byte. None if there is nothing left to check."""
         if self.stat.checksum or (self.stat.partial and not self.arrives_whole):
             return Verifier(self.store, self.stat, self.revision, self.discard)
+        return None
+
+    def unordered_verifier(self) -> UnorderedVerifier | None:
+        """As `verifier`, for a read of the whole file in any order."""
+        if self.verifier():
+            return UnorderedVerifier(self.store, self.stat, self.revision, self.discard)
         return None
 
     @entry_point

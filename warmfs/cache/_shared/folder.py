@@ -31,13 +31,13 @@ def default_folder() -> str:
     return f"/dev/shm/warmfs-{os.geteuid()}"
 
 
-def _open_private(name: str, label: str, parent: int | None, others_may: int) -> int:
+def open_private(name: str, label: str, parent: int | None, others_may: int) -> int:
     """Open a folder of our own, creating it if need be. `others_may` are the modes tolerated."""
     try:
         os.mkdir(name, 0o700, dir_fd=parent)
     except FileExistsError:
         if stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
-            raise PermissionError(f"shared_dir: {label!r} is a symbolic link") from None
+            raise PermissionError(f"{label} is a symbolic link") from None
     descriptor = open_until_garbage(name, _DIRECTORY, parent)
     status = os.fstat(descriptor)
     if status.st_uid != os.geteuid():
@@ -47,7 +47,7 @@ def _open_private(name: str, label: str, parent: int | None, others_may: int) ->
     else:
         return descriptor
     del descriptor  # The traceback would keep it open.
-    raise PermissionError(f"shared_dir: {label!r} {problem}")
+    raise PermissionError(f"{label} {problem}")
 
 
 def _is_in_memory(device: int) -> bool:
@@ -110,8 +110,9 @@ class Folder:
             ) from None
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # The user's own folder keeps its mode: what we store lies one level down.
-        top = _open_private(path, path, None, others_may=0o077)
-        self.root = _open_private(LAYOUT, os.path.join(path, LAYOUT), top, others_may=0)
+        top = open_private(path, f"shared_dir: {path!r}", None, others_may=0o077)
+        label = f"shared_dir: {os.path.join(path, LAYOUT)!r}"
+        self.root = open_private(LAYOUT, label, top, others_may=0)
         self.locks = _usage_files.open(self.root)
         self.usage_file = self.locks.descriptor
         self.in_memory = _is_in_memory(os.fstat(self.root).st_dev)

@@ -69,9 +69,13 @@ class BlockStore:
         self._writing = threading.Lock()
 
     @property
+    def max_bytes(self) -> int:
+        return self._limits[0]
+
+    @property
     def window(self) -> int:
         """How far a reader may fetch ahead, without the folder evicting that before its turn."""
-        return self._limits[0] // 4
+        return self.max_bytes // 4
 
     def size(self) -> int:
         """The bytes that the folder holds now."""

@@ -1,0 +1,256 @@
+"""Reads for the ranks of a torch.distributed group, which share out the download.
+
+All ranks must run the same collectives in the same order. So whatever can fail on one rank alone
+is followed by a `_gather`, and a rank that has failed joins that with its error in place of a
+message. Every rank then raises, and none runs another collective.
+"""
+
+import pickle
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from warmfs._core.read.vectored import Extent, read_vectored
+from warmfs._util.pool import Pool, Task
+from warmfs.cache._stream import Stream
+from warmfs.checkpoint._arrays import allocate
+from warmfs.checkpoint._division import TRANSFER_BYTES, Ranges, Transfer, divide, merged
+from warmfs.checkpoint._torch import import_torch
+from warmfs.checkpoint._types import DTYPES
+from warmfs.errors import FileChangedError
+from warmfs.plugins import FileStat
+
+# With more, requests share the link so evenly that all end together, and the exchange starts late.
+_ROUNDS_AHEAD = 4
+_TRANSFERS_IN_FLIGHT = 8
+
+_POOL = Pool("warmfs-group", _ROUNDS_AHEAD)
+
+
+class _Failure(NamedTuple):
+    """An error on its way to the other ranks."""
+
+    pickled: bytes | None
+    text: str
+
+
+class _Piece(NamedTuple):
+    """The part of a transfer that lies in one of this rank's extents."""
+
+    number: int
+    extent: Extent
+
+
+@contextmanager
+def joining(group: Any) -> Iterator["Ranks | None"]:
+    """Around all the work of one call. An error inside it is raised on every rank."""
+    if group is None:
+        yield None
+        return
+    ranks = Ranks(group)
+    try:
+        yield ranks
+        ranks.finish_reading()
+    except BaseException as error:
+        ranks.report(error)
+        raise
+
+
+class Ranks:
+    """This rank's side of one call. Every method is a collective."""
+
+    def __init__(self, group: Any) -> None:
+        self._torch = torch = import_torch()
+        self._dist = torch.distributed
+        if not isinstance(group, self._dist.ProcessGroup):
+            raise TypeError(
+                "group must be a process group that has this rank, such as "
+                f"torch.distributed.group.WORLD, not {group!r}"
+            )
+        self._group = group
+        self._rank, self._size = self._dist.get_rank(group), self._dist.get_world_size(group)
+        on_cpu = "cpu:" in self._dist.get_backend_config(group)
+        self._gpu = None if on_cpu else torch.device("cuda", torch.cuda.current_device())
+        self._in_step = True
+        """False inside a collective and after an error, when the others expect no `_gather`."""
+
+    def agree(self, stats: Sequence[FileStat], max_bytes: float) -> float:
+        """Raise unless all have the same first file, and the same version of any file.
+
+        Returns the smallest `max_bytes`.
+        """
+        mine = {stat.path: (stat.size, stat.version) for stat in stats}
+        seen: dict[str, object] = {}
+        answers = self._gather((mine, max_bytes))
+        for rank, (files, _) in enumerate(answers):
+            first, own = next(iter(files)), next(iter(answers[0][0]))
+            differing = [p for p, found in files.items() if seen.setdefault(p, found) != found]
+            if first != own or differing:
+                self._in_step = False
+                raise FileChangedError(
+                    f"rank {rank} opened another version of {differing[0]!r}; open it again"
+                    if first == own
+                    else f"rank 0 opened {own!r}, but rank {rank} opened {first!r}"
+                )
+        return float(min(limit for _, limit in answers))
+
+    def check(self) -> None:
+        """Raise if another rank has failed."""
+        self._gather(None)
+
+    def read(self, extents: Sequence[Extent], on_done: Callable[[int], object]) -> None:
+        """As `read_vectored`. A rank with nothing left to read calls `finish_reading`."""
+        bounds = ((e.version.stat.path, e.offset, e.offset + len(e.out)) for e in extents)
+        self._serve(self._gather(merged(bounds)), extents, on_done)
+
+    def finish_reading(self) -> None:
+        """Keep in step with the ranks that still read, until none does."""
+        while (answers := self._gather(None)) != [None] * self._size:
+            self._serve(answers, [], lambda number: None)
+
+    def report(self, error: BaseException) -> None:
+        """Have the other ranks raise too, unless they know already or cannot be reached."""
+        if not self._in_step:
+            return
+        pickled = None
+        if isinstance(error, Exception):
+            with suppress(Exception):
+                pickled = pickle.dumps(error)
+        text = "it closed its iterator" if isinstance(error, GeneratorExit) else repr(error)
+        with suppress(Exception):
+            self._gather(_Failure(pickled, text))
+
+    def _gather(self, message: object) -> list[Any]:
+        answers: list[Any] = [None] * self._size
+        self._in_step = False
+        with self._torch.cuda.device(self._gpu) if self._gpu else nullcontext():
+            self._dist.all_gather_object(answers, message, group=self._group)
+        for rank, answer in enumerate(answers):
+            if isinstance(answer, _Failure):
+                raise _error_of(rank, answer)
+        self._in_step = True
+        return answers
+
+    def _serve(
+        self,
+        wanted: list[Ranges | None],
+        extents: Sequence[Extent],
+        on_done: Callable[[int], object],
+    ) -> None:
+        every_round = divide([ranges or {} for ranges in wanted])
+        rounds = [[t for t in transfers if self._rank in t.ranks] for transfers in every_round]
+        pieces = _pieces([transfer for transfers in rounds for transfer in transfers], extents)
+        spare = [
+            a.data for a in allocate([((TRANSFER_BYTES,), DTYPES["uint8"])] * _TRANSFERS_IN_FLIGHT)
+        ]
+        missing = [len(extent.out) for extent in extents]
+        for number in [number for number, size in enumerate(missing) if not size]:
+            on_done(number)
+        shares = [
+            [piece.extent for t in transfers if t.sender == self._rank for piece in pieces[t]]
+            for transfers in rounds
+        ]
+        with closing(_downloading(shares)) as downloads:
+            for transfers in rounds:
+                next(downloads)
+                self.check()
+                self._exchange([t for t in transfers if len(t.ranks) > 1], pieces, spare)
+                for number, extent in (piece for t in transfers for piece in pieces[t]):
+                    missing[number] -= len(extent.out)
+                    if not missing[number]:
+                        on_done(number)
+
+    def _exchange(
+        self,
+        transfers: list[Transfer],
+        pieces: dict[Transfer, list[_Piece]],
+        spare: list[memoryview],
+    ) -> None:
+        self._in_step = False
+        running: deque[Callable[[], None]] = deque()
+        for number, transfer in enumerate(transfers):
+            if len(running) == len(spare):
+                running.popleft()()
+            extents = [piece.extent for piece in pieces[transfer]]
+            running.append(self._start(transfer, extents, spare[number % len(spare)]))
+        for finish in running:
+            finish()
+        self._in_step = True
+
+    def _start(
+        self, transfer: Transfer, extents: list[Extent], spare: memoryview
+    ) -> Callable[[], None]:
+        """Start sending or receiving, and return the function that waits for the end."""
+        dist, group, sending = self._dist, self._group, transfer.sender == self._rank
+        # Within one tensor the bytes move in place. Several tensors are packed into `spare`.
+        packed = extents if len(extents) > 1 else []
+        buffer = spare[: transfer.stop - transfer.start] if packed else extents[0].out
+        places = [(buffer[e.offset - transfer.start :][: len(e.out)], e.out) for e in packed]
+        for inside, out in places if sending else ():
+            inside[:] = out
+        host = tensor = self._torch.frombuffer(buffer, dtype=self._torch.uint8)
+        if self._gpu:
+            tensor = (
+                host.to(self._gpu) if sending else self._torch.empty_like(host, device=self._gpu)
+            )
+        sender = dist.get_global_rank(group, transfer.sender)
+        if len(transfer.ranks) == self._size:
+            works = [dist.broadcast(tensor, sender, group, async_op=True)]
+        elif sending:
+            others = [dist.get_global_rank(group, r) for r in transfer.ranks if r != self._rank]
+            works = [dist.isend(tensor, other, group) for other in others]
+        else:
+            works = [dist.irecv(tensor, sender, group)]
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+            if self._gpu and not sending:
+                host.copy_(tensor)
+            for inside, out in () if sending else places:
+                out[:] = inside
+
+        return finish
+
+
+def _downloading(shares: list[list[Extent]]) -> Generator[None, None, None]:
+    """Yield as each share has arrived. Once this is closed, nothing writes to them."""
+    owner = Stream()
+    tasks = [Task(partial(read_vectored, share, owner=owner)) for share in shares]
+    try:
+        for task in tasks:
+            _POOL.start(task.run)
+        for task in tasks:
+            task.run()
+            yield task.result()
+    finally:
+        running = [task for task in tasks if not task.cancel()]
+        owner.close()
+        for task in running:
+            task.wait()
+
+
+def _pieces(transfers: list[Transfer], extents: Sequence[Extent]) -> dict[Transfer, list[_Piece]]:
+    """Where each transfer's bytes go. The transfers must cover the extents."""
+    ordered = sorted(transfers)
+    starts = [transfer[:2] for transfer in ordered]
+    pieces = defaultdict(list)
+    for number, (version, offset, out) in enumerate(extents):
+        at = bisect_right(starts, (version.stat.path, offset)) - 1
+        while out:
+            size = min(ordered[at].stop - offset, len(out))
+            pieces[ordered[at]].append(_Piece(number, Extent(version, offset, out[:size])))
+            at, offset, out = at + 1, offset + size, out[size:]
+    return pieces
+
+
+def _error_of(rank: int, failure: _Failure) -> Exception:
+    if failure.pickled:
+        with suppress(Exception):
+            error: Exception = pickle.loads(failure.pickled)
+            error.add_note(f"This was raised on rank {rank} of the group.")
+            return error
+    return RuntimeError(f"rank {rank} of the group stopped loading: {failure.text}")
