@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _HEAVY = re.compile(
     r"^(import|from) (torch|pandas|pyarrow|polars|duckdb|dask|zarr|xarray|h5py|datasets|lightning"
-    r"|webdataset|upath)\b",
+    r"|webdataset|upath|transformers)\b",
     re.MULTILINE,
 )
 

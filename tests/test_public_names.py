@@ -18,10 +18,12 @@ MODULES = {
     "warmfs": """
         FileChangedError Prefetch Settings Stats cache clear_cache configure errors export_metrics
         filesystem iter_files open plugins prefetch register shared_usage stats unregister wrap
+        local_path
     """,
     "warmfs.cache": "FetchState RamFileBlockCache StatCache",
     "warmfs.checkpoint": """
         Checkpoint CheckpointError Tensor latest_checkpoint list_variables load open
+        iter_tensors load_into save save_async
     """,
     "warmfs.cli": "main",
     "warmfs.errors": """
@@ -50,6 +52,8 @@ MODULES = {
     "warmfs.plugins.abi": "CURRENT PluginMetadata Version Versions",
     "warmfs.testing": "BackendConformance Fault GCSServer Link",
     "warmfs.testing.conformance": "",
+    "warmfs.torch": "StorageReader StorageWriter",
+    "warmfs.transformers": "from_pretrained save_pretrained",
 }
 
 CLASSES = {

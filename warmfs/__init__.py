@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from warmfs._settings import Settings
     from warmfs._stats import Stats
     from warmfs.front._hints import Prefetch, iter_files, prefetch
+    from warmfs.front._local_path import local_path
     from warmfs.front._otel import export_metrics
     from warmfs.front._schemes import filesystem, open
     from warmfs.front._wrap import wrap
@@ -29,6 +30,7 @@ __all__ = [
     "export_metrics",
     "filesystem",
     "iter_files",
+    "local_path",
     "open",
     "plugins",
     "prefetch",
@@ -40,11 +42,12 @@ __all__ = [
 ]
 
 # Imported at first use, so that a program that only might read from a store starts no later.
-_PACKAGES = ("cache", "checkpoint", "gfile", "testing")
+_PACKAGES = ("cache", "checkpoint", "gfile", "testing", "torch", "transformers")
 _MODULES = {
     "_settings": ("Settings",),
     "_stats": ("Stats",),
     "front._hints": ("Prefetch", "iter_files", "prefetch"),
+    "front._local_path": ("local_path",),
     "front._otel": ("export_metrics",),
     "_core.runtime": ("clear_cache", "configure", "shared_usage", "stats"),
     "front._schemes": ("filesystem", "open"),

@@ -1,0 +1,64 @@
+"""`save_pretrained`: transformers writes a temporary folder, and that is published."""
+
+import json
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from warmfs._core.write.file import WriteFile
+from warmfs.checkpoint._files import in_parallel
+from warmfs.checkpoint._publish import Folder, Names, publish_shards, publish_single
+
+_INDEX = re.compile(r"(.+)\.safetensors\.index(\..+)?\.json")
+_SINGLE = re.compile(r"([^.]+)(\..+)?\.safetensors")
+_CHUNK_BYTES = 8 << 20
+
+
+def save_pretrained(
+    model_or_tokenizer: Any,
+    url: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> None:
+    """As `model_or_tokenizer.save_pretrained(url, **kwargs)`, for any URL.
+
+    The weights are replaced whole or not at all, as by `warmfs.checkpoint.save`. The other files
+    follow them, one by one. All pass through a temporary folder, since only transformers knows how
+    each model's tensors are named, tied and packed in its files.
+    """
+    url = os.fspath(url)
+    Folder(url, storage_options)  # A bad URL fails before the slow part.
+    with tempfile.TemporaryDirectory(prefix="warmfs-") as temporary:
+        # With `push_to_hub`, transformers names the repository after the folder.
+        top = Path(temporary, posixpath.basename(url.rstrip("/")).strip(".") or "model")
+        model_or_tokenizer.save_pretrained(str(top), **kwargs)
+        for local, _, names in os.walk(top):
+            below = Path(local).relative_to(top).parts
+            _publish(Path(local), set(names), Folder(posixpath.join(url, *below), storage_options))
+
+
+def _publish(local: Path, names: set[str], folder: Folder) -> None:
+    def copy(name: str, file: WriteFile) -> None:
+        with open(local / name, "rb") as source:
+            shutil.copyfileobj(source, file, _CHUNK_BYTES)
+
+    for match in filter(None, map(_INDEX.fullmatch, sorted(names))):
+        index, tensors = json.loads((local / match[0]).read_bytes()), defaultdict(list)
+        for tensor, shard in index["weight_map"].items():
+            tensors[shard].append(tensor)
+        shards = [(tensors[shard], partial(copy, shard)) for shard in sorted(tensors)]
+        publish_shards(folder, Names(*match.groups("")), shards, index["metadata"])
+        names -= {match[0], *tensors}
+    for match in filter(None, map(_SINGLE.fullmatch, sorted(names))):
+        publish_single(folder, Names(*match.groups("")), partial(copy, match[0]))
+        names.remove(match[0])
+    for _ in in_parallel(lambda name: folder.write(name, partial(copy, name)), sorted(names)):
+        pass
