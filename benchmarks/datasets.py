@@ -44,7 +44,7 @@ def scaled(amount: float, scale: float, unit: int = 1) -> int:
     return max(round(amount * scale / unit), 1) * unit
 
 
-def _packed(sizes: dict[str, int], name: str = "") -> Data:
+def packed(sizes: dict[str, int], name: str = "") -> Data:
     data = Data(0, name=name)
     for key, size in sizes.items():
         data.spans[key] = data.size, size
@@ -53,7 +53,7 @@ def _packed(sizes: dict[str, int], name: str = "") -> Data:
 
 
 def _files(shelf: Shelf, pattern: str, count: int, size: int) -> Data:
-    data = _packed({pattern.format(index): size for index in range(count)})
+    data = packed({pattern.format(index): size for index in range(count)})
     for name, span in data.spans.items():
         shelf.put(name, cut(*span))
     return data
@@ -95,7 +95,7 @@ def gibibyte_to_write(shelf: Shelf, scale: float) -> Data:
 
 
 def file_to_upload(shelf: Shelf, scale: float) -> Data:
-    return _packed({"large": scaled(GIB, scale, MIB)})
+    return packed({"large": scaled(GIB, scale, MIB)})
 
 
 def file_to_download(shelf: Shelf, scale: float) -> Data:
@@ -103,7 +103,7 @@ def file_to_download(shelf: Shelf, scale: float) -> Data:
 
 
 def tree_to_upload(shelf: Shelf, scale: float) -> Data:
-    return _packed({f"tree/{n // 100:02}/{n:04}": 10_000 for n in range(scaled(5000, scale))})
+    return packed({f"tree/{n // 100:02}/{n:04}": 10_000 for n in range(scaled(5000, scale))})
 
 
 def tree_to_download(shelf: Shelf, scale: float) -> Data:
@@ -138,13 +138,13 @@ def _layers(count: int, scale: float) -> dict[str, int]:
 
 
 def raw_tensors(shelf: Shelf, scale: float) -> Data:
-    return _object(shelf, _packed(_layers(_LAYERS, scale), "tensors"))
+    return _object(shelf, packed(_layers(_LAYERS, scale), "tensors"))
 
 
-def _model(name: str, scale: float, finer: int = 1) -> Data:
+def model_layout(name: str, scale: float, finer: int = 1) -> Data:
     """512 MiB of tensors; with `finer`, in that many times the layers."""
     embedding = {"embedding": scaled(_EMBEDDING, scale, _TENSOR_ROW)}
-    return _packed(embedding | _layers(_LAYERS * finer, scale / finer), name)
+    return packed(embedding | _layers(_LAYERS * finer, scale / finer), name)
 
 
 def _arrays(data: Data) -> dict[str, Any]:
@@ -159,7 +159,7 @@ def _arrays(data: Data) -> dict[str, Any]:
 def safetensors_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
     import safetensors.numpy
 
-    data = _model("model.safetensors", scale, finer)
+    data = model_layout("model.safetensors", scale, finer)
     stored = safetensors.numpy.save(_arrays(data))
     shelf.put(data.name, stored)
     data.overhead = len(stored) - data.size
@@ -172,7 +172,7 @@ def gibibyte_model(shelf: Shelf, scale: float) -> Data:
 
 def tensorflow_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
     assert shelf.tensorflow
-    data = _model("bundle/model", scale, finer)
+    data = model_layout("bundle/model", scale, finer)
     tensors = {name: (array.shape, array.tobytes()) for name, array in _arrays(data).items()}
     with tempfile.TemporaryDirectory() as folder:
         command = tensorflow_side.command(shelf.tensorflow, "write", f"{folder}/model")
@@ -189,7 +189,7 @@ def tensorflow_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
 def torch_model(shelf: Shelf, scale: float) -> Data:
     import torch
 
-    data = _model("model.pt", scale)
+    data = model_layout("model.pt", scale)
     file = io.BytesIO()
     torch.save({name: torch.from_numpy(array) for name, array in _arrays(data).items()}, file)
     shelf.put(data.name, file.getvalue())
@@ -203,7 +203,7 @@ def parquet_table(shelf: Shelf, scale: float) -> Data:
     import pyarrow.parquet
 
     group = scaled(100_000, scale)
-    data = _packed({f"c{index}": 16 * group * 8 for index in range(20)}, "table.parquet")
+    data = packed({f"c{index}": 16 * group * 8 for index in range(20)}, "table.parquet")
     columns = {name: numpy.frombuffer(cut(*span), "int64") for name, span in data.spans.items()}
     file = io.BytesIO()
     pyarrow.parquet.write_table(

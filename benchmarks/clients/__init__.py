@@ -30,6 +30,8 @@ CLIENTS = {
     "obstore": Kind("obstore", ("obstore",), native=True),
     "awscrt": Kind("awscrt", ("awscrt",), native=True),
     "runai": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),
+    "runai-32": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),
+    "s3torchconnector": Kind(None, ("s3torchconnector",), native=True),
     "s5cmd": Kind(None, native=True),
 }
 

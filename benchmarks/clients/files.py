@@ -68,6 +68,9 @@ class FsspecClient(FileClient):
     def download(self, name: str, target: str) -> None:
         self.fs.get_file(self.path(name), target, **self._tuning)
 
+    def download_folder(self, name: str, target: str) -> None:
+        self.fs.get(f"{self.path(name)}/", f"{target}/", recursive=True, **self._tuning)
+
 
 class SimplecacheClient(FsspecClient):
     """simplecache hands a second thread the half-written copy, so opens of a file take turns."""

@@ -9,6 +9,8 @@ from benchmarks.job import BUCKET, Job
 class StreamerClient:
     def __init__(self, job: Job) -> None:
         os.environ.update(AWS_ENDPOINT_URL=job.url, RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
+        if job.client == "runai-32":
+            os.environ["RUNAI_STREAMER_CONCURRENCY"] = "32"
         from runai_model_streamer import SafetensorsStreamer
 
         self._streamer = SafetensorsStreamer().__enter__()

@@ -1,7 +1,7 @@
 """Every row of the benchmark, in groups."""
 
 from benchmarks.model import Case, Row, Setting
-from benchmarks.rows import copies, shaped, unshaped
+from benchmarks.rows import copies, models, shaped, unshaped
 
 GROUPS = {
     "tls": unshaped.ROWS,
@@ -13,11 +13,12 @@ GROUPS = {
     "loading": shaped.LOADING,
     "formats": shaped.FORMATS,
     "checkpoints": shaped.CHECKPOINTS,
+    "models": models.ROWS,
     "copies": copies.ROWS,
     "scale": shaped.SCALE,
 }
 BY_NAME = {row.name: row for group in GROUPS.values() for row in group}
-SETTINGS = [*unshaped.SETTINGS, *shaped.SETTINGS, copies.MINIO]
+SETTINGS = [*unshaped.SETTINGS, *shaped.SETTINGS, models.NARROW, copies.MINIO]
 
 HEADLINES = ["stream", "whole", "checkpoint", "small", "epochs", "load-safetensors"]
 
