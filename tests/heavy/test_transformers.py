@@ -240,7 +240,8 @@ LOAD_CODE = """
     try:
         load()
     except ValueError as error:
-        print("refused:", "trust_remote_code=True" in str(error), os.path.exists(os.environ["MARK"]))
+        has_run = os.path.exists(os.environ["MARK"])
+        print("refused:", "trust_remote_code=True" in str(error), has_run)
     model = load(trust_remote_code=True)
     print("loaded:", type(model).__name__, float(model.lm_head.weight.detach().sum()))
 """
@@ -332,10 +333,11 @@ PEAK = """
     def size(field):
         return int(re.search(rf"{field}:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
-    from_pretrained(transformers.AutoModelForCausalLM, "gs://bucket/tiny")  # Loads the libraries.
+    cls = transformers.AutoModelForCausalLM
+    from_pretrained(cls, "gs://bucket/tiny")  # Loads the libraries.
     open("/proc/self/clear_refs", "w").write("5")
     before = size("VmRSS")
-    model = from_pretrained(transformers.AutoModelForCausalLM, "gs://bucket/model", dtype=sys.argv[1])
+    model = from_pretrained(cls, "gs://bucket/model", dtype=sys.argv[1])
     print((size("VmHWM") - before) / sum(parameter.nbytes for parameter in model.parameters()))
 """
 

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import IO, Any, TypeVar
 
 from warmfs._core.read.version import Version
-from warmfs._util.pool import Pool
+from warmfs._util.pool import Pool, Task
 from warmfs.checkpoint._layout import CheckpointError, bad, describe
 from warmfs.errors import ChecksumError, FileChangedError, changed
 from warmfs.front._entry import ReadFile, resolve, storage_of, version_of
@@ -202,6 +202,10 @@ def while_importing(module: str, request: Callable[[], T]) -> T:
     with suppress(ImportError):  # Whoever needs it will say so.
         importlib.import_module(module)
     return answer.result()
+
+
+def in_background(job: Callable[[], T]) -> Task[T]:
+    return _POOL.submit(job)
 
 
 def in_parallel(function: Callable[[Item], T], items: Collection[Item]) -> Iterator[T]:

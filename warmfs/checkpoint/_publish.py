@@ -18,6 +18,7 @@ from warmfs._core.storage import CREATE, OVERWRITE, WriteOptions, writable_path
 from warmfs._core.tree.changes import make_directories
 from warmfs._core.tree.delete import Deletion
 from warmfs._core.write.file import WriteFile
+from warmfs.checkpoint._files import in_background
 from warmfs.errors import FileChangedError
 from warmfs.front._entry import resolve, storage_of
 from warmfs.plugins import Capability, FileStat
@@ -130,11 +131,20 @@ class Names(NamedTuple):
 
 def publish_single(folder: Folder, names: Names, fill: Fill) -> None:
     """Readers look for the single file before an index, so writing it is the one step."""
-    index, shards = None, []
-    with suppress(PermissionError):  # The right to write is enough.
-        index = folder.version(names.index_file)
-        shards = names.shards_in(folder) if index else []
-    folder.write(names.single_file, fill)
+
+    def look() -> tuple[str | None, list[str]]:
+        with suppress(PermissionError):  # The right to write is enough.
+            if index := folder.version(names.index_file):
+                return index, names.shards_in(folder)
+        return None, []
+
+    def fill_while_looking(file: WriteFile) -> None:
+        fill(file)
+        earlier.result()  # An index that comes after this file belongs to a later save.
+
+    earlier = in_background(look)
+    folder.write(names.single_file, fill_while_looking)
+    index, shards = earlier.result()
     try:
         if index and folder.version(names.index_file) == index:
             folder.delete([names.index_file])

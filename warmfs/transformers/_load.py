@@ -91,15 +91,20 @@ def _load_without_weights(cls: Any, url: str, files: SmallFiles, kwargs: dict[st
     result = cls.from_pretrained(files.path, **kwargs)
     loaded = result[0] if isinstance(result, tuple) else result
     files.keep_for(loaded)  # A tokenizer reads its files again when it is saved.
-    for part in (loaded, getattr(loaded, "tokenizer", loaded)):
-        if getattr(part, "name_or_path", None) == files.path and not kwargs.get(
-            "trust_remote_code"
-        ):
-            part.name_or_path = url
+    if not kwargs.get("trust_remote_code"):  # Remote code may look for more files under that name.
+        _rename(loaded, files.path, url)
+        _rename(getattr(loaded, "tokenizer", None), files.path, url)
     return result
 
 
+def _rename(loaded: Any, copy: str, url: str) -> None:
+    if getattr(loaded, "name_or_path", None) == copy:
+        loaded.name_or_path = url
+
+
 class _ModelLoad:
+    """One call for a model. `kwargs` loses each argument that is dealt with here."""
+
     def __init__(
         self,
         cls: Any,
