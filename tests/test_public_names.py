@@ -66,6 +66,8 @@ CLASSES = {
         as_dict backends bytes_fetched bytes_served bytes_written cached_bytes checksum_failures
         evictions fetched_per_served hedges hit_rate hits max_bytes misses read_ahead_bytes
         read_ahead_wasted_bytes requests retries stat_hits stat_misses transport wait_seconds waits
+        diagnosis http_requests list_wait_seconds opens other_processes processes read_wait_seconds
+        serial_wait_seconds serial_waits throttles write_wait_seconds
     """,
     "FetchState": "CREATED ERROR FETCHING FINISHED",
     "RamFileBlockCache": """

@@ -1,6 +1,7 @@
 """Cloud storage that reads like RAM."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from warmfs import errors, plugins
@@ -53,6 +54,11 @@ _MODULES = {
     "front._schemes": ("filesystem", "open"),
     "front._wrap": ("wrap",),
 }
+
+if os.environ.get(
+    "WARMFS_STATS"
+):  # The summary is wanted even if only this process's workers read.
+    importlib.import_module("warmfs._observing.recorder")
 
 
 def __getattr__(name: str) -> Any:

@@ -91,7 +91,7 @@ def _eviction(value: object) -> str:
     return _text(value)
 
 
-def _folder(value: object) -> str:
+def parse_folder(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in str(value):
         raise ValueError("expected the path of a local folder")
     return str(os.path.abspath(os.path.expanduser(value)))
@@ -111,7 +111,7 @@ _PARSERS: dict[str, _Parser] = {
     "stat_max_entries": _count,
     "eviction": _eviction,
     "shared": parse_switch,
-    "shared_dir": _folder,
+    "shared_dir": parse_folder,
     "publish_unclosed": parse_switch,
     "append_delay": parse_seconds,
 }
@@ -130,7 +130,8 @@ def variable(name: str) -> str:
 
 
 SETTINGS = tuple(_PARSERS)
-VARIABLES = (*map(variable, SETTINGS), "WARMFS_PURE_PYTHON")
+STATS_VARIABLE, STATS_DIR_VARIABLE = "WARMFS_STATS", "WARMFS_STATS_DIR"
+VARIABLES = (*map(variable, SETTINGS), "WARMFS_PURE_PYTHON", STATS_VARIABLE, STATS_DIR_VARIABLE)
 """Every `WARMFS_` variable. One that is read elsewhere must be added here, or it is warned of."""
 
 

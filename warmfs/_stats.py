@@ -1,7 +1,7 @@
 """Counters that say whether the cache helps, and where the time goes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from typing import Any
 
 from warmfs._util.extension import describe_transport, transport_name
@@ -33,6 +33,26 @@ class Counters:
     waits: int = 0
     wait_seconds: float = 0.0
     """Time that callers spent waiting for the store, summed over threads."""
+    _: KW_ONLY
+    http_requests: int = 0
+    """Every HTTP request that warmfs has sent to the store, those that upload included."""
+    throttles: int = 0
+    """Retries after the store had asked for less traffic."""
+    opens: int = 0
+    """Files opened for reading, or read in one call."""
+    read_wait_seconds: float = 0.0
+    write_wait_seconds: float = 0.0
+    list_wait_seconds: float = 0.0
+    """Parts of `wait_seconds`. The rest went on stats, copies, deletes and the like."""
+    serial_waits: int = 0
+    serial_wait_seconds: float = 0.0
+    """The program's waits for a read, during which none of its other threads finished one."""
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle from an earlier release lacks some fields."""
+        defaults = type(self)()
+        for each in fields(self):
+            setattr(self, each.name, state[1].get(each.name, getattr(defaults, each.name)))
 
     @property
     def hit_rate(self) -> float:
@@ -52,9 +72,16 @@ class Stats(Counters):
     """A snapshot: the totals, the cache's size, and the same counters for each backend."""
 
     cached_bytes: int = 0
-    """Resident, in flight or read ahead, in this process."""
+    """Resident, in flight or read ahead, in this process. For a job, in its fullest process."""
     max_bytes: int = 0
     backends: Mapping[str, Counters] = field(default_factory=dict)
+    _: KW_ONLY
+    processes: int = 1
+    """How many processes these counts come from, running or ended."""
+    other_processes: int = 0
+    """How many more `stats(job=True)` would include."""
+    diagnosis: str | None = None
+    """The likely reason why the job waits for the store, and the remedy. None if all is well."""
 
     @property
     def transport(self) -> str:
@@ -67,25 +94,49 @@ class Stats(Counters):
         return asdict(self) | rates | {"transport": self.transport}
 
     def __str__(self) -> str:
-        lines = [f"cache: {format_size(self.cached_bytes)} of {format_size(self.max_bytes)}"]
-        for name, c in self.backends.items():
-            if c == Counters():
-                continue
-            lines += [
-                f"{name}:",
-                f"  hit rate    {c.hit_rate:.0%} ({c.hits} hits, {c.misses} misses, "
-                f"{c.evictions} evictions)",
-                f"  traffic     {format_size(c.bytes_fetched)} fetched for "
-                f"{format_size(c.bytes_served)} served ({c.fetched_per_served:.2f}x), "
-                f"{format_size(c.bytes_written)} written",
-                f"  read-ahead  {format_size(c.read_ahead_bytes)}, of which "
-                f"{format_size(c.read_ahead_wasted_bytes)} wasted",
-                f"  waiting     {c.wait_seconds:.2f} s in {c.waits} waits",
-                f"  requests    {c.requests} ({c.retries} retries, {c.hedges} hedges, "
-                f"{c.checksum_failures} checksum failures)",
-                f"  stat cache  {c.stat_hits} hits, {c.stat_misses} misses",
-            ]
+        lines = describe_counts(self)
+        if count := self.other_processes:
+            others = "1 other process" if count == 1 else f"{count} other processes"
+            lines.append(f"left out: {others} of this job; see warmfs.stats(job=True)")
+        if self.diagnosis:
+            lines.append(f"likely cause: {self.diagnosis}")
         return "\n".join([*lines, f"transport: {describe_transport()}"])
+
+
+def describe_counts(stats: Stats) -> list[str]:
+    lines = [f"cache: {format_size(stats.cached_bytes)} of {format_size(stats.max_bytes)}"]
+    if stats.processes > 1:
+        lines = [f"job: {stats.processes} processes", f"{lines[0]} in the fullest"]
+    for name, c in stats.backends.items():
+        if c == Counters():
+            continue
+        lines += [
+            f"{name}:",
+            f"  hit rate    {c.hit_rate:.0%} ({c.hits} hits, {c.misses} misses, "
+            f"{c.evictions} evictions)",
+            f"  traffic     {format_size(c.bytes_fetched)} fetched for "
+            f"{format_size(c.bytes_served)} served ({c.fetched_per_served:.2f}x), "
+            f"{format_size(c.bytes_written)} written",
+            f"  read-ahead  {format_size(c.read_ahead_bytes)}, of which "
+            f"{format_size(c.read_ahead_wasted_bytes)} wasted",
+            f"  waiting     {c.wait_seconds:.2f} s in {c.waits} waits{_describe_waits(c)}",
+            f"  requests    {c.http_requests or c.requests} ({c.retries} retries, "
+            f"{c.throttles} throttled, {c.hedges} hedges, "
+            f"{c.checksum_failures} checksum failures)",
+            f"  stat cache  {c.stat_hits} hits, {c.stat_misses} misses",
+        ]
+    return lines
+
+
+def _describe_waits(c: Counters) -> str:
+    parts = {
+        "reading": c.read_wait_seconds,
+        "writing": c.write_wait_seconds,
+        "listing": c.list_wait_seconds,
+    }
+    parts["other"] = c.wait_seconds - sum(parts.values())
+    shown = [f"{seconds:.2f} s {name}" for name, seconds in parts.items() if seconds >= 0.005]
+    return f" ({', '.join(shown)})" if shown else ""
 
 
 def format_size(size: float) -> str:

@@ -6,6 +6,8 @@ forking the test process would copy the server's threads and sockets.
 
 # ruff: noqa: F401, F811  # Tests take the imported fixtures as arguments.
 
+import json
+
 import pytest
 
 from tests.heavy import records
@@ -60,3 +62,14 @@ def test_without_it_every_epoch_downloads_again(bucket):
 def test_workers_read_through_handles_that_the_parent_has_used(bucket, tmp_path, method):
     size = run_job(bucket, method, 2, True, WARMFS_SHARED=1, WARMFS_SHARED_DIR=tmp_path / "shared")
     assert downloaded(bucket) == size
+
+
+@pytest.mark.parametrize("bucket", ["gs"], indirect=True)
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_stats_of_the_job_include_the_workers_of_every_epoch(bucket, method):
+    size = sum(map(len, bucket.fill(records.shards()).values()))
+    report = "    import json, warmfs; print(json.dumps(warmfs.stats(job=True).as_dict()))"
+    stats = json.loads(run_script(JOB + report, bucket.url(""), method, 2, False))
+    assert stats["processes"] > 2
+    assert stats["bytes_served"] >= 2 * size
+    assert stats["http_requests"] == len(bucket.server.requests)

@@ -13,9 +13,9 @@ from warmfs import _settings
 from warmfs._core.invalidations import Invalidations
 from warmfs._core.listings import ListingCache
 from warmfs._core.made_directories import MadeDirectories
+from warmfs._observing.recorder import recorder
 from warmfs._settings import MIB, Settings
-from warmfs._stats import COUNTER_NAMES, Counters, Stats
-from warmfs._util.fork import reset_after_fork
+from warmfs._stats import Counters, Stats
 from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import ExpiringCache
@@ -141,11 +141,7 @@ class Runtime:
         self.caches_local_stats = False
         """Whether any filesystem has been told to cache the stats of local files."""
         self._configuration = _Configuration()
-        self._counters: dict[str, Counters] = {}
-        reset_after_fork(self)
-
-    def _after_fork(self) -> None:
-        self._zero_counters()  # So that the counters of a job's processes add up.
+        recorder.describe_cache = self._describe_cache
 
     @property
     def caches(self) -> Caches:
@@ -193,34 +189,16 @@ class Runtime:
         self.invalidations = Invalidations()
         self.made_directories = MadeDirectories()
         self.caches_local_stats = False
-        self._zero_counters()
+        recorder.zero()
 
     def counters(self, backend: str) -> Counters:
-        return self._counters.setdefault(backend, Counters())
+        return recorder.counters(backend)
 
-    def stats(self, reset: bool) -> Stats:
-        backends = {
-            name: Counters(*(getattr(counters, each) for each in COUNTER_NAMES))
-            for name, counters in sorted(self._counters.items())
-        }
-        if reset:
-            self._zero_counters()
-        totals = {
-            name: sum(getattr(counters, name) for counters in backends.values())
-            for name in COUNTER_NAMES
-        }
-        caches = self.caches
-        return Stats(
-            **totals,
-            cached_bytes=caches.blocks.table.size,
-            max_bytes=caches.settings.max_bytes,
-            backends=backends,
-        )
-
-    def _zero_counters(self) -> None:
-        for counters in list(self._counters.values()):
-            for name in COUNTER_NAMES:
-                setattr(counters, name, 0)
+    def _describe_cache(self) -> tuple[int, int, bool]:
+        caches = self._configuration.caches
+        if caches is None:
+            return 0, 0, False
+        return caches.blocks.table.size, caches.settings.max_bytes, caches.blocks.shared is not None
 
 
 runtime = Runtime()
@@ -239,9 +217,14 @@ def configure(**settings: object) -> Settings:
 
 
 @entry_point
-def stats(*, reset: bool = False) -> Stats:
-    """This process's counters. Print the result for a summary. `reset` starts them from zero."""
-    return runtime.stats(reset)
+def stats(*, reset: bool = False, job: bool = False) -> Stats:
+    """This process's counters. Print the result for a summary.
+
+    `job` adds those of every process below this one, such as a DataLoader's workers, running or
+    ended. `reset` makes later calls count from zero, with or without `job`.
+    """
+    runtime.configure({})  # So that `max_bytes` is known.
+    return recorder.stats(reset, job)
 
 
 @entry_point

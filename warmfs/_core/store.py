@@ -15,14 +15,16 @@ from warmfs._core.appends import delayed_appends
 from warmfs._core.endpoint import endpoint_for
 from warmfs._core.listings import Listing
 from warmfs._core.records import StatEntry
+from warmfs._core.requests.retry import CountingRetry
 from warmfs._core.runtime import Caches, runtime
 from warmfs._core.tree.paths import join
+from warmfs._observing.counting import Wait, waiting
 from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import Entry
 from warmfs.cache._shared import SharedTier
 from warmfs.errors import TransientError, UnsupportedError
-from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page, Retry
+from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page
 from warmfs.plugins._pages import all_pages
 
 T = TypeVar("T")
@@ -107,7 +109,7 @@ class Store:
         # What `read/verify.py` has found out about this store's small files.
         self.buckets_without_md5: set[str] = set()
         self.buckets_without_checksums: set[str] = set()
-        backend.retry = Retry(deadline, self._on_retry)
+        backend.retry = CountingRetry(deadline, self._on_retry, counters=self.counters)
 
     @property
     def blocks(self) -> BlockCache:
@@ -129,7 +131,8 @@ class Store:
             self.counters.requests += 1
             return operation(*arguments)
 
-        return self.waiting(lambda: self.backend.retry.call(attempt))
+        kind = Wait.LIST if operation == self.backend.list else Wait.OTHER
+        return waiting(self.counters, kind, lambda: self.backend.retry.call(attempt))
 
     def file_key(self, path: str) -> str:
         return f"{self.endpoint}:{path}"
@@ -173,7 +176,7 @@ class Store:
                 return stat
         loaded: StatEntry = caches.stats.fetch(
             key, max_age, since, self._timeout, suffices,
-            self._load_stat, caches, path, revision, suffices, ask, opening,
+            self._load_stat, caches, path, revision, suffices, ask, opening, counters=self.counters,
         )  # fmt: skip
         return loaded.stat
 
@@ -228,8 +231,9 @@ class Store:
         loaded: list[FileStat] = []
         # `bool` passes over an empty listing. It may mean absence, which is never cached.
         listing = listings.fetch(
-            key, max_age, since, self._timeout, bool, self._load_listing, request, loaded
-        )
+            key, max_age, since, self._timeout, bool, self._load_listing, request, loaded,
+            counters=self.counters,
+        )  # fmt: skip
         return loaded or listing.stats()
 
     def pages(self, request: ListRequest) -> Iterator[Page]:
@@ -352,7 +356,8 @@ class Store:
             return entry
         load = partial(self._load_record, shared, flight, path, revision, suffices, ask, opening)
         # One process asks the store, and the others then find its record.
-        return shared.exclusive(self.file_key(path), load) if flight.lifetime else load()
+        file = self.file_key(path)
+        return shared.exclusive(file, load, self.counters) if flight.lifetime else load()
 
     def _load_record(
         self,
@@ -430,12 +435,8 @@ class Store:
     def _on_retry(self, error: TransientError) -> None:
         self.counters.retries += 1
         if error.throttled:
+            self.counters.throttles += 1
             self.scheduler.throttled()
 
-    def waiting(self, operation: Callable[..., T], *arguments: Any) -> T:
-        began = time.perf_counter()
-        try:
-            return operation(*arguments)
-        finally:
-            self.counters.waits += 1
-            self.counters.wait_seconds += time.perf_counter() - began
+    def waiting(self, operation: Callable[..., T], *arguments: Any, kind: Wait = Wait.OTHER) -> T:
+        return waiting(self.counters, kind, operation, *arguments)

@@ -97,6 +97,14 @@ class _Role(threading.local):
     is_worker = False
 
 
+class _ThisThread(threading.local):
+    is_ours = False
+    """Whether `start_thread` has started it, and not the program."""
+
+
+this_thread = _ThisThread()
+
+
 class Pool:
     """Runs jobs on up to `size` daemon threads, lowest `priority` first, then oldest first.
 
@@ -257,11 +265,15 @@ def start_thread(name: str, work: Callable[[], object]) -> bool:
     limit.
     """
 
+    def run() -> None:
+        this_thread.is_ours = True
+        work()
+
     def launch() -> None:
         try:
-            threading.Thread(target=work, name=name, daemon=True).start()
+            threading.Thread(target=run, name=name, daemon=True).start()
         except RuntimeError:
-            work()
+            run()
 
     # `Thread.start` waits on an event, which is not safe against interrupts, and takes 5 ms or
     # more beside a busy thread. So a short-lived thread does that.

@@ -17,6 +17,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from warmfs._observing.counting import Wait, waiting
+from warmfs._stats import Counters
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.reentry import is_reentered
 from warmfs.errors import own_copy
@@ -157,13 +159,14 @@ class ExpiringCache(Generic[V]):
         accept: Callable[[V], bool],
         load: Callable[..., V],
         *arguments: Any,
+        counters: Counters | None = None,
     ) -> V:
         """A value that `accept` takes, from the cache or a flight, or `load(entry, *arguments)`.
 
         `load` may lower the entry's `began` and `generation`, and set its `weight` and `lifetime`.
         Waiters share a flight's error, but take `FileNotFoundError` only from one that began after
         they asked. One with a `timeout` takes only the store's answers: `OSError`s other than
-        `TimeoutError`. A re-entered call waits for nobody.
+        `TimeoutError`. A re-entered call waits for nobody. Waits are added to `counters`.
         """
         mine: Entry[V] = Entry(key, max_age, self._clock(), self._epoch)
         try:
@@ -171,7 +174,7 @@ class ExpiringCache(Generic[V]):
                 if max_age and (
                     self._flights.setdefault(key, mine) is not mine or key in self._entries
                 ):
-                    found = self._join(mine, since, timeout, accept)
+                    found = self._join(mine, since, timeout, accept, counters or Counters())
                     if found is not None:
                         return found.value
                 self.put(mine, load(mine, *arguments))
@@ -229,7 +232,12 @@ class ExpiringCache(Generic[V]):
             self._next_expiry = earliest
 
     def _join(
-        self, mine: Entry[V], since: int, timeout: float | None, accept: Callable[[V], bool]
+        self,
+        mine: Entry[V],
+        since: int,
+        timeout: float | None,
+        accept: Callable[[V], bool],
+        counters: Counters,
     ) -> Entry[V] | None:
         """Another caller's answer, or None when it falls to this one to load the value."""
         key, max_age, asked, generation = mine.key, mine.lifetime, mine.began, mine.generation
@@ -247,7 +255,7 @@ class ExpiringCache(Generic[V]):
                 return None
             if flight.thread == mine.thread or is_reentered():
                 return None
-            landed = patience.wait_for(flight)
+            landed = waiting(counters, Wait.OTHER, patience.wait_for, flight)
             mine.began, mine.generation, mine.epoch = self._clock(), next(generations), self._epoch
             if not landed:
                 return None

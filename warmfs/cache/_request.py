@@ -2,9 +2,9 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 
+from warmfs._observing.counting import Wait, waiting
 from warmfs._util.latch import Latch
 from warmfs._util.target import Target
 from warmfs.cache._source import Cancelled, Priority, Source
@@ -87,10 +87,15 @@ class Request:
         Returns the seconds since it last made progress, and gives up when those reach
         `idle_timeout`.
         """
-        target, idle, began = self.target, 0.0, time.perf_counter()
-        reached = target.filled
-        if reached >= offset:
+        if self.target.filled >= offset:
             return 0.0
+        if self.priority is Priority.PREFETCH:
+            return self._poll(offset, idle_timeout)
+        return waiting(self.source.counters, Wait.READ, self._poll, offset, idle_timeout)
+
+    def _poll(self, offset: int, idle_timeout: float) -> float:
+        target, idle = self.target, 0.0
+        reached = target.filled
         # Time is counted in polls, so that it stands still while the process is suspended.
         while not self._ended.wait(_POLL_SECONDS) and target.filled < offset:
             idle = idle + _POLL_SECONDS if target.filled == reached else 0.0
@@ -99,9 +104,6 @@ class Request:
                 self.cancel()
             elif idle >= idle_timeout:
                 break
-        if self.priority is not Priority.PREFETCH:
-            self.source.counters.waits += 1
-            self.source.counters.wait_seconds += time.perf_counter() - began
         return idle
 
     def cancel(self) -> None:

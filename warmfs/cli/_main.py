@@ -21,6 +21,7 @@ from warmfs.cli._checkpoint import checkpoint
 from warmfs.cli._copy import cp, mv
 from warmfs.cli._demo import demo
 from warmfs.cli._errors import explain
+from warmfs.cli._jobs import stats
 from warmfs.cli._options import WORDS
 from warmfs.cli._output import Stopped, complain
 from warmfs.cli._plugins import plugins
@@ -63,11 +64,13 @@ def _show_version(ctx: click.Context, option: click.Parameter, asked: bool) -> N
 
 @click.group(
     cls=_Commands,
-    commands=[ls, du, stat, cat, cp, sync, mv, rm, warm, cache, checkpoint, plugins, bench, demo],
+    commands=[
+        ls, du, stat, cat, cp, sync, mv, rm, warm, cache, stats, checkpoint, plugins, bench, demo,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
-)
+)  # fmt: skip
 @click.option(
     "--version",
     is_flag=True,

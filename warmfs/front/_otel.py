@@ -6,31 +6,44 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from warmfs._core.runtime import stats
-from warmfs._stats import COUNTER_NAMES
+from warmfs._stats import COUNTER_NAMES, Stats
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
 
-def export_metrics(meter_provider: "MeterProvider | None" = None) -> None:
+def export_metrics(meter_provider: "MeterProvider | None" = None, *, job: bool = False) -> None:
     """Report this process's counters to a meter provider, by default the global one.
 
     Each counter of `stats()` becomes `warmfs.<name>`, with the attribute `backend`.
-    `warmfs.cached_bytes` and `warmfs.max_bytes` are gauges for the whole process.
+    `warmfs.cached_bytes` and `warmfs.max_bytes` are gauges for the whole process. `job` includes
+    the processes below this one, as in `stats`.
     """
     try:
         from opentelemetry.metrics import Observation, get_meter
     except ImportError as error:
         raise ImportError("metrics need OpenTelemetry: pip install opentelemetry-api") from error
 
+    latest: Stats | None = None
+    served: set[str] = set()
+
+    def snapshot(name: str) -> Stats:
+        """One for each collection, which has begun anew when a name is asked for again."""
+        nonlocal latest
+        if latest is None or name in served:
+            latest = stats(job=job)
+            served.clear()
+        served.add(name)
+        return latest
+
     def by_backend(name: str, options: object) -> list[Observation]:
         return [
             Observation(getattr(counters, name), {"backend": backend})
-            for backend, counters in stats().backends.items()
+            for backend, counters in snapshot(name).backends.items()
         ]
 
     def overall(name: str, options: object) -> list[Observation]:
-        return [Observation(getattr(stats(), name))]
+        return [Observation(getattr(snapshot(name), name))]
 
     meter = get_meter("warmfs", version("warmfs"), meter_provider)
     instruments: list[tuple[Callable[..., Any], Callable[..., Any], tuple[str, ...]]] = [

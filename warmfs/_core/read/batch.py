@@ -16,6 +16,7 @@ from warmfs._core.read.version import Version
 from warmfs._core.records import StatEntry
 from warmfs._core.requests.limiter import INITIAL_LIMIT
 from warmfs._core.store import Store
+from warmfs._observing.counting import Wait, count_wait
 from warmfs._util.pool import Pool, Task
 from warmfs._util.reentry import calls, outside_entry_point
 from warmfs.cache._expiring import Entry
@@ -132,6 +133,7 @@ class Batcher(Generic[R]):
         cached = blocks.table.keys_of(store.file_key(path))
         if not cached and batch.add(ReadRequest(path, 0, blocks.block_size)):
             store.counters.requests += 1
+            store.counters.http_requests += 1
         else:
             del running[path]
             store.end_opening(flight, None, read.asked)
@@ -145,11 +147,16 @@ class Batcher(Generic[R]):
             stat = None
         # The settings may have changed since the request was made.
         if stat and blocks.enabled and len(data) == min(stat.size, blocks.block_size):
-            blocks.insert(Version(store, stat), data, None)
+            version = Version(store, stat)
+            blocks.insert(version, data, None)
+            version.count_download(0, len(data))
         store.end_opening(read.flight, stat, read.asked)
         if stat and whole:
             self._small += 1
+            counters.opens += 1
             counters.bytes_served += len(data)
+            # As the thread that would otherwise have read it.
+            count_wait(counters, Wait.READ, max(time.time() - read.asked, 0))
             read.task.finish(data)
         else:
             self._other += stat is None  # A large file is counted when it has been read.

@@ -13,6 +13,7 @@ from warmfs._core.records import StatEntry
 from warmfs._core.requests.download import Download
 from warmfs._core.requests.limiter import INITIAL_LIMIT
 from warmfs._core.store import Store
+from warmfs._observing.counting import Wait
 from warmfs._settings import MIB
 from warmfs._util.checksums import Bytes
 from warmfs._util.latch import Latch
@@ -78,6 +79,7 @@ class Opening:
 
     def run(self) -> Version:
         store, revision = self._store, self._revision
+        store.counters.opens += 1
         if store.local:
             stat = store.call(_probe, store.backend, self._path, revision)
             store.note_current(stat, revision)
@@ -105,12 +107,13 @@ class Opening:
         if blocks.enabled and start >= 0 and not cached and not is_reentered():
             stop = min(self._stop, start + MAX_FIRST_READ)
             if not blocks.shared:
-                return store.waiting(self._read_first, stop)
+                return store.waiting(self._read_first, stop, kind=Wait.READ)
             likely = Version(store, earlier.stat) if earlier else None
-            read = partial(store.waiting, self._read_first, stop)
+            read = partial(store.waiting, self._read_first, stop, kind=Wait.READ)
             if stat := blocks.shared.reserve(file, start, stop, likely, read):
                 return stat
-        return store.request(store.backend.stat, self._path, self._revision)
+        check = partial(store.request, store.backend.stat, self._path, self._revision)
+        return store.waiting(check, kind=Wait.READ)
 
     def _read_first(self, stop: int) -> FileStat:
         store, size = self._store, self._store.blocks.block_size
@@ -173,6 +176,7 @@ class Opening:
         start, stop = asked.start, min(asked.stop, stat.size)
         if start >= stop:
             return None
+        version.count_download(start, stop)
         if stop - start == stat.size and version.arrives_whole:
             self._small = SmallFile(store, stat, self._revision, self._on_small_file)
             self._small.download = self._download

@@ -6,6 +6,7 @@ from functools import partial
 from warmfs._core.read.verify import SMALL_FILE, SmallFile, UnorderedVerifier, Verifier
 from warmfs._core.requests.download import Download
 from warmfs._core.store import Store
+from warmfs._observing.counting import Wait, count_download
 from warmfs._util.reentry import entry_point, is_reentered, outside_entry_point
 from warmfs._util.target import new_bytes
 from warmfs.cache._source import Priority, Range, Receiver, Retention, Source, pass_on
@@ -85,6 +86,12 @@ class Version(Source):
         blocks.remove_file(self.file, unless=lambda key: not key.endswith(self.key))
         outside_entry_point(self.store.forget, self.stat.path, self.revision)
 
+    def count_download(self, start: int, stop: int) -> None:
+        """Only downloads that the cache could spare the next reader say anything about it."""
+        store = self.store
+        if not store.local and self.retention is not Retention.DROP and store.blocks.enabled:
+            count_download(self.key, start, stop)
+
     # What the cache calls.
 
     @property
@@ -98,6 +105,7 @@ class Version(Source):
     def fetch(self, receiver: Receiver, priority: Priority) -> None:
         store, stat, target = self.store, self.stat, receiver.target
         whole = target.stop - target.filled == self.size <= SMALL_FILE and not store.local
+        start = target.filled
         try:
             if whole or self.arrives_whole:
                 deliver = partial(pass_on, receiver, 0)
@@ -106,6 +114,7 @@ class Version(Source):
                 bounds = (target.filled, target.stop)
                 request = ReadRequest(stat.path, *bounds, stat.version, self.revision)
                 Download(store, request, receiver).run()
+            self.count_download(start, target.filled)
         except (FileChangedError, FileNotFoundError) as error:
             # So that opening it again works.
             outside_entry_point(store.forget, stat.path, self.revision)
@@ -115,6 +124,7 @@ class Version(Source):
 
     def schedule(self, job: Callable[[], object], priority: Priority) -> None:
         if self.store.local and priority is Priority.WAITING:
-            job()  # Handing over to a thread would take longer than the read.
+            # Handing over to a thread would take longer than the read.
+            self.store.waiting(job, kind=Wait.READ)
         else:
             self.store.scheduler.start(job, priority)

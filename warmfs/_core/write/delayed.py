@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from warmfs._core.appends import delayed_appends
 from warmfs._core.store import Store
+from warmfs._observing.counting import Wait
 from warmfs._settings import MIB
 from warmfs._util.reentry import entry_point
 from warmfs.plugins import Writer, WriteRequest
@@ -25,7 +26,7 @@ class _Target:
 
     def __call__(self, data: bytes) -> None:
         with self.store.changing(self.request.path):
-            self._append(data)
+            self.store.waiting(self._append, data, kind=Wait.WRITE)
 
     @entry_point
     def _append(self, data: bytes) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from warmfs._core.store import Store
 from warmfs._core.write.delayed import DelayedWriter
+from warmfs._observing.counting import Wait
 from warmfs._util.reentry import entry_point
 from warmfs.errors import WriteDeniedError
 from warmfs.plugins import Writer, WriteRequest
@@ -33,9 +34,9 @@ def denial_as_error(path: str) -> Iterator[None]:
 
 
 @entry_point
-def _call_backend(operation: Callable[..., T], *arguments: object) -> T:
+def _call_backend(store: Store, operation: Callable[..., T], *arguments: object) -> T:
     """Writers share connections and upload threads, so a re-entered write must be recognised."""
-    return operation(*arguments)
+    return store.waiting(operation, *arguments, kind=Wait.WRITE)
 
 
 class Upload(io.RawIOBase):
@@ -55,7 +56,9 @@ class Upload(io.RawIOBase):
             return
         backend = store.backend
         with denial_as_error(self._path):
-            self.writer = _call_backend(backend.retry.call, lambda: backend.open_writer(request))
+            self.writer = _call_backend(
+                store, backend.retry.call, lambda: backend.open_writer(request)
+            )
 
     @property
     def inherited(self) -> bool:
@@ -101,7 +104,7 @@ class Upload(io.RawIOBase):
             self.writer = None
             return
         with self._store.changing(self._path), denial_as_error(self._path):
-            _call_backend(self.writer.commit)
+            _call_backend(self._store, self.writer.commit)
         self.writer = None
 
     def abort(self) -> None:
@@ -109,7 +112,7 @@ class Upload(io.RawIOBase):
         self._pending = bytearray()
         if self.unwanted and not self.inherited:
             try:
-                _call_backend(self.unwanted.abort)
+                _call_backend(self._store, self.unwanted.abort)
             except Exception as error:  # It must not hide the error that led here.
                 _log.warning("could not clean up the unfinished %r: %s", self._path, error)
         self.unwanted = None
@@ -117,5 +120,5 @@ class Upload(io.RawIOBase):
     def _send(self, data: memoryview) -> None:
         assert self.writer
         with denial_as_error(self._path):
-            _call_backend(self.writer.write, data)
+            _call_backend(self._store, self.writer.write, data)
         self._store.counters.bytes_written += len(data)

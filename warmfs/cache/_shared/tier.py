@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from warmfs._observing import counting
+from warmfs._stats import Counters
 from warmfs.cache._policies.ranges import STREAM_REQUEST
 from warmfs.cache._shared import files
 from warmfs.cache._shared.locks import Claim, Holder, LockingError
@@ -100,10 +102,13 @@ class SharedTier(BlockStore):
     ) -> bool:
         """Wait while someone is at work on this block. Returns False if nobody was."""
         number, pause, waited = self._number(source.file, index), _FIRST_POLL_SECONDS, False
+        began = time.perf_counter()
         while not self.present(source, index) and self._is_at_work(number):
             if not waited:
                 before_waiting()
             pause, waited = _sleep(pause), True
+        if waited and source.retention is not Retention.KEEP:
+            counting.count_wait(source.counters, counting.Wait.READ, time.perf_counter() - began)
         return waited
 
     def publisher(self, source: Source, start: int, stop: int, receiver: Receiver) -> Publisher:
@@ -112,7 +117,7 @@ class SharedTier(BlockStore):
         claims = [self._locks().own(self._number(source.file, index)) for index in indexes]
         return Publisher(self, source, start, stop, receiver, [*filter(None, claims)])
 
-    def exclusive(self, file: str, work: Callable[[], T]) -> T:
+    def exclusive(self, file: str, work: Callable[[], T], counters: Counters | None = None) -> T:
         """Call `work` once nobody else's is running for the same file, unless theirs is stuck."""
 
         def attempt(got: Claim | Holder | None) -> list[T]:
@@ -120,7 +125,7 @@ class SharedTier(BlockStore):
 
         pause = _FIRST_POLL_SECONDS
         while not (results := self._hold(file, _ASKING, 1, attempt)):
-            pause = _sleep(pause)
+            pause = counting.waiting(counters or Counters(), counting.Wait.OTHER, _sleep, pause)
         return results[0]
 
     def reserve(

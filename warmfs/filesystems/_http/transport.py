@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, cast
 
+from warmfs._observing.counting import RequestCounter
 from warmfs._util.checksums import Bytes
 from warmfs._util.extension import transport_problem
 from warmfs._util.memo import Memo
@@ -88,6 +89,7 @@ class Transport:
         self._all_proxy = all_proxy
         self._client_certificate = client_certificate
         self._routes: Memo[str, Route] = Memo()
+        self._requests = RequestCounter()
 
     def request(
         self,
@@ -192,6 +194,7 @@ class Transport:
             probe = LivenessProbe(work, idle_timeout, partial(self._answers, route.origin))
         assert slot.connection is not None
         exchange, started = Exchange(slot.connection, idle_timeout, sink, probe), time.monotonic()
+        self._requests.count()
         try:
             head = exchange.begin(method, url.encode("ascii"), header_lines(headers), body)
             if head.status == 407:
