@@ -24,7 +24,7 @@ from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import Entry
 from warmfs.cache._shared import SharedTier
 from warmfs.errors import TransientError, UnsupportedError
-from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page
+from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page, Retry
 from warmfs.plugins._pages import all_pages
 
 T = TypeVar("T")
@@ -109,7 +109,9 @@ class Store:
         # What `read/verify.py` has found out about this store's small files.
         self.buckets_without_md5: set[str] = set()
         self.buckets_without_checksums: set[str] = set()
-        backend.retry = CountingRetry(deadline, self._on_retry, counters=self.counters)
+        backend.retry = Retry(deadline, self._on_retry)
+        if not self.local:  # It sends no requests, and its calls are short enough to feel the cost.
+            backend.retry = CountingRetry(deadline, self._on_retry, counters=self.counters)
 
     @property
     def blocks(self) -> BlockCache:

@@ -80,9 +80,10 @@ class Publisher:
         seen, asked, is_tidy = None, None, False
         # A child that was forked from another thread has no exit, and ends with its last thread.
         while not self._closed and (not self._forked or threading.main_thread().is_alive()):
-            before, seen = seen, self._update().backends
-            if before != seen and self._may_skip_exit():
+            latest = self._update().backends
+            if latest != seen and self._may_skip_exit():
                 self._guard_the_end()
+            seen = latest
             if asked:
                 asked.set()
             if not is_tidy and self._live and self._wakeups.empty():
@@ -112,9 +113,10 @@ class Publisher:
         while True:
             main.join(_GUARD_SECONDS)
             has_ended = not main.is_alive()
-            before, seen = seen, self._update().backends
-            if has_ended or (seen == before and main.is_alive()):
+            latest = self._update().backends
+            if has_ended or (latest == seen and main.is_alive()):
                 return
+            seen = latest
 
     def _update(self, last: bool = False) -> Tally:
         if not self._lock.acquire(timeout=_PATIENCE_SECONDS):

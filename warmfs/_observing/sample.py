@@ -15,17 +15,9 @@ _PIECE = 256 * 1024
 _MASK = (1 << 64) - 1
 
 
-class _Bucket(NamedTuple):
-    rank: int
-    """0 if the bucket is empty."""
-    size: int
-    first: int
-    """The bytes of each process's first download of the piece."""
-    total: int
-    """The bytes of all its downloads."""
-
-
-_WIDTH = len(_Bucket._fields)
+# A bucket is four numbers: the piece's rank, or 0 if there is none; its size; the bytes of each
+# process's first download of it; and the bytes of all its downloads.
+_WIDTH = 4
 SAMPLE_BYTES = _BUCKETS * _WIDTH * 8
 
 
@@ -64,36 +56,35 @@ class Sample:
 
     def __add__(self, other: "Sample") -> "Sample":
         """The downloads of two sets of processes that have none in common."""
-        merged = Sample(b"")
-        for a, b in zip(self._buckets(), other._buckets(), strict=True):
-            if a.rank == b.rank:
-                merged.cells.extend(
-                    (a.rank, max(a.size, b.size), a.first + b.first, a.total + b.total)
-                )
-            else:
-                merged.cells.extend(max(a, b))
+        merged = Sample(self.cells.tobytes())
+        for at, (rank, size, first, total) in enumerate(other._buckets()):
+            if rank and rank >= merged.cells[cell := at * _WIDTH]:
+                mine = merged.cells[cell : cell + _WIDTH]
+                if rank == mine[0]:
+                    size, first, total = max(size, mine[1]), first + mine[2], total + mine[3]
+                merged.cells[cell : cell + _WIDTH] = array("Q", (rank, size, first, total))
         return merged
 
     def since(self, earlier: "Sample") -> Downloads:
         """The downloads that came after `earlier`, which is an older state of this sample."""
-        total = first = new = distinct = pieces = 0
-        distance = 0.0
-        for now, then in zip(self._buckets(), earlier._buckets(), strict=True):
-            distance += 1 - now.rank / (_MASK + 1)
-            _, size_then, first_then, total_then = then if then.rank == now.rank else (0, 0, 0, 0)
-            if now.total > total_then:
-                total, first = total + now.total - total_then, first + now.first - first_then
-                new, distinct, pieces = new + now.size - size_then, distinct + now.size, pieces + 1
-        if not pieces:
+        if self.cells == earlier.cells:
             return Downloads()
+        total = first = new = distinct = pieces = 0
+        for now, then in zip(self._buckets(), earlier._buckets(), strict=True):
+            if now != then:
+                rank, size, first_now, total_now = now
+                _, size_then, first_then, total_then = then if then[0] == rank else (0, 0, 0, 0)
+                total, first = total + total_now - total_then, first + first_now - first_then
+                new, distinct, pieces = new + size - size_then, distinct + size, pieces + 1
+        distance = _BUCKETS - sum(self.cells[::_WIDTH]) / (_MASK + 1)
         # The more pieces fall into a bucket, the nearer its highest rank comes to the top. So
         # the mean distance from the top tells how many pieces each sampled one stands for.
         weight = _BUCKETS / max(distance, 1e-9)
         counts = (total, total - first, first - new, distinct, pieces)
         return Downloads(*(count * weight for count in counts))
 
-    def _buckets(self) -> Iterator[_Bucket]:
-        return map(_Bucket, *(self.cells[column::_WIDTH] for column in range(_WIDTH)))
+    def _buckets(self) -> Iterator[tuple[int, ...]]:
+        return zip(*(self.cells[column::_WIDTH] for column in range(_WIDTH)), strict=True)
 
 
 def _mix(number: int) -> int:
