@@ -162,6 +162,7 @@ COMMANDS = {
     "warmfs ls": "--human-readable --json --long --option --recursive -R -h -l -o -r",
     "warmfs du": "--human-readable --json --max-depth --option --summarize -d -h -o -s",
     "warmfs stat": "--json --option -o",
+    "warmfs stats": "--interval --json --watch -n -w",
     "warmfs cat": "--option --range -o",
     "warmfs cp": """
         --follow-links --json --no-clobber --option --recursive --target-option -L -O -R -n -o -r

@@ -55,16 +55,16 @@ class Publisher:
         self._guard: threading.Thread | None = None
         self._is_ticking = self._closed = self._warned = False
 
-    def start(self) -> None:
-        self._is_ticking = start_thread("warmfs-stats", self._tick)
+    def catch_up(self, backend: str | None = None) -> None:
+        """Start publishing, and give the record a row for `backend` if it has none.
 
-    def catch_up(self) -> None:
-        """Give the record a row for each backend.
-
-        A worker waits for that, a millisecond or two, since it may end at any moment.
+        A worker waits for that, a few milliseconds, since it may end at any moment.
         """
+        if self._closed or (self._is_ticking and backend in (self._backends or ())):
+            return
+        self._is_ticking = self._is_ticking or start_thread("warmfs-stats", self._tick)
         self._wakeups.put(done := Latch())
-        if self._is_ticking and not self._closed and self._may_skip_exit():
+        if self._is_ticking and self._may_skip_exit():
             done.wait(_PATIENCE_SECONDS)
 
     def publish(self, backend: str, counters: Counters) -> None:

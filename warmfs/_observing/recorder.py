@@ -42,14 +42,19 @@ class Recorder:
         self._forked = False
         self.zero()
         reset_after_fork(self)
+        # A hook of its own, since it waits, and an interrupt must not cut the others' resets short.
+        os.register_at_fork(after_in_child=self._resume_publishing)
         after_exit_handlers(self._at_exit, last=True)
 
     def _after_fork(self) -> None:
         self.zero()  # So that the counters of a job's processes add up.
         under_way.clear()
-        self._forked, was_publishing, self._publisher = True, self._publisher, None
-        if was_publishing:
-            self._start_publishing().catch_up()
+        self._forked = True
+        self._publisher = self._publisher and Publisher(self.measure, forked=True)
+
+    def _resume_publishing(self) -> None:
+        if self._publisher:
+            self._publisher.catch_up()
 
     def zero(self) -> None:
         for counters in list(self._counters.values()):
@@ -62,20 +67,14 @@ class Recorder:
         """This process's tally and the job's, when `stats` last reset them."""
 
     def counters(self, backend: str) -> Counters:
-        is_new = backend not in self._counters
         counters = self._counters.setdefault(backend, Counters())
         self._names[id(counters)] = backend
-        if (is_new or not self._publisher) and _switch() is not False:
+        if _switch() is not False:
             folder_path()  # A bad value is reported here, and not on another thread.
-            self._start_publishing().catch_up()
+            new = Publisher(self.measure, self._forked)
+            self._publisher = self._publisher or new
+            self._publisher.catch_up(backend)
         return counters
-
-    def _start_publishing(self) -> Publisher:
-        publisher = Publisher(self.measure, self._forked)
-        if self._publisher is None:
-            self._publisher = publisher
-            publisher.start()
-        return self._publisher
 
     def publish(self, counters: Counters) -> None:
         """Let other processes see these counters now."""
