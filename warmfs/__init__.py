@@ -55,9 +55,8 @@ _MODULES = {
     "front._wrap": ("wrap",),
 }
 
-if os.environ.get(
-    "WARMFS_STATS"
-):  # The summary is wanted even if only this process's workers read.
+# The summary is wanted even if only this process's workers read.
+if os.environ.get("WARMFS_STATS"):
     importlib.import_module("warmfs._observing.recorder")
 
 

@@ -143,7 +143,8 @@ def _distributed_reader(client: Any, job: Job) -> Any:
     if job.client == "s3fs":
         from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
-        return FsspecReader(url, **client.options)
+        # Its default cache drops 50 MiB of read-ahead at every step back, and takes minutes.
+        return FsspecReader(url, default_cache_type="blockcache", **client.options)
     if job.client == "s3torchconnector":
         from s3torchconnector import S3ClientConfig, S3ReaderConstructor
         from s3torchconnector._s3client import S3Client
