@@ -150,6 +150,8 @@ def _distributed_reader(client: Any, job: Job) -> Any:
         from s3torchconnector._s3client import S3Client
         from s3torchconnector.dcp import S3FileSystem, S3StorageReader
 
+        # It ignores `no_proxy`, and so could not reach the server. The namespace still confines it.
+        os.environ.pop("http_proxy", None)
         # Its reader takes no endpoint, but the filesystem inside it takes a client.
         config, optimized = (
             S3ClientConfig(force_path_style=True),

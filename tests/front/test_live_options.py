@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pickle
+import warnings
 
 import fsspec
 import pytest
@@ -304,3 +305,10 @@ def test_no_bucket_is_made_or_renamed_by_mistake_whichever_plugin_serves_it(take
 def test_a_plugin_may_lack_the_official_client(taken_over):
     with pytest.raises(UnsupportedError, match="OtherBackend"):
         warmfs.filesystem(taken_over[0]).client  # noqa: B018
+
+
+def test_open_takes_storage_options_as_the_other_functions_do(server, gcs_options):
+    server.put("bucket", "a", b"data")
+    options = {"storage_options": {"token": "anon"}, "endpoint_url": server.url}
+    with warnings.catch_warnings(action="error"), warmfs.open("gs://bucket/a", **options) as file:
+        assert (file.read(), file.fs.storage_options) == (b"data", gcs_options)

@@ -122,8 +122,10 @@ def open(url: str | os.PathLike[str], mode: str = "rb", **options: Any) -> Any:
     """Open a URL or a local path, and return the file itself.
 
     `encoding`, `errors`, `newline`, `compression`, `autocommit`, `if_version`, `content_type` and
-    `metadata` are for the file. The other keywords are storage options.
+    `metadata` are for the file. The other keywords are storage options, which may also come in a
+    mapping named `storage_options`.
     """
+    options = {**(options.pop("storage_options", None) or {}), **options}
     names = ("encoding", "errors", "newline", "compression", "autocommit", "if_version")
     for_file = {
         name: options.pop(name) for name in (*names, "content_type", "metadata") if name in options
