@@ -81,11 +81,13 @@ def test_an_import_that_would_start_between_the_fork_hooks_waits_for_the_fork(tm
         import os, signal, sys, threading, time
         sys.path.append(sys.argv[1])
         forking = threading.Event()
-        os.register_at_fork(before=lambda: (forking.set(), time.sleep(0.3)))  # Runs after ours.
-        import warmfs._util.fork
-        code = "forking.wait(); import slow"
-        names = {"__name__": "warmfs.part", "forking": forking}
-        threading.Thread(target=exec, args=(code, names)).start()
+        os.register_at_fork(before=lambda: (forking.set(), time.sleep(0.1)))  # Runs after ours.
+        from warmfs._util.fork import late_import
+        def first_request():
+            forking.wait()
+            with late_import():
+                import slow
+        threading.Thread(target=first_request).start()
         if not (pid := os.fork()):
             signal.alarm(30)
             import slow

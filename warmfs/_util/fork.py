@@ -1,18 +1,24 @@
 """Lets objects that hold locks or threads start afresh in a forked child."""
 
-import _imp
 import os
 import sys
 import threading
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Protocol
 
 # The import may itself be waiting for the thread that forks.
 _IMPORT_PATIENCE_SECONDS = 10.0
+# Another library's fork hook may be waiting for a lock that the importing thread holds.
+_FORK_PATIENCE_SECONDS = 1.0
+
+# The threads that are about to fork, and those inside a `late_import`.
+_forking: set[int] = set()
+_importing: set[int] = set()
 
 
 class _Resettable(Protocol):
@@ -39,6 +45,21 @@ def _reset_members() -> None:
         member._after_fork()
 
 
+@contextmanager
+def late_import() -> Iterator[None]:
+    """Around an import that a first request makes. It does not start while the process forks."""
+    give_up, me = time.monotonic() + _FORK_PATIENCE_SECONDS, threading.get_ident()
+    try:
+        _importing.add(me)
+        while _forking - {me} and time.monotonic() < give_up:
+            _importing.discard(me)
+            time.sleep(0.002)
+            _importing.add(me)
+        yield
+    finally:
+        _importing.discard(me)
+
+
 def _is_importing_for_us(frame: FrameType | None) -> bool:
     importing = False
     while frame:
@@ -53,29 +74,28 @@ def _outwait_imports() -> None:
     """A child inherits a half-imported module with its lock taken, and hangs when it needs it.
 
     warmfs imports late, also on its own threads, and so do the libraries that find credentials.
-    Hence the look at the stacks, where a lock would cover our own import statements only.
-    The interpreter's import lock, which the fork takes next anyway, is kept from the last look on:
-    other hooks run in between, and a thread could start an import meanwhile.
+    Hence the look at the stacks, where a lock would cover our own import statements only. Other
+    hooks run between that look and the fork, and `late_import` keeps ours from starting then.
     """
     give_up, me = time.monotonic() + _IMPORT_PATIENCE_SECONDS, threading.get_ident()
-    _imp.acquire_lock()
+    _forking.add(me)
     while time.monotonic() < give_up and any(
-        _is_importing_for_us(frame)
+        thread in _importing or _is_importing_for_us(frame)
         for thread, frame in sys._current_frames().items()
         if thread != me
     ):
-        _imp.release_lock()
         time.sleep(0.002)
-        _imp.acquire_lock()
 
 
-def _allow_imports() -> None:
-    with suppress(RuntimeError):  # An interrupt has cut `_outwait_imports` short.
-        _imp.release_lock()
+def _after_fork_in_child() -> None:
+    _forking.clear()
+    _importing.clear()
+    _reset_members()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_outwait_imports, after_in_parent=_allow_imports, after_in_child=_allow_imports
+        before=_outwait_imports,
+        after_in_parent=lambda: _forking.discard(threading.get_ident()),
+        after_in_child=_after_fork_in_child,
     )
-    os.register_at_fork(after_in_child=_reset_members)
