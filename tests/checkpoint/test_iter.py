@@ -142,9 +142,9 @@ def test_arrays_are_filled_in_place_whatever_their_type_and_order(store, make):
 
 def test_names_and_shapes_are_checked_before_anything_changes(bucket):
     url = bucket.put({"model.safetensors": save(TENSORS)})
-    targets = blank() | {"extra": {"inner": np.zeros(3)}}
+    targets = blank() | {"extra": {"inner": [np.zeros(3)]}}
     del targets["layer5"]
-    with pytest.raises(RuntimeError, match=r"(?s)Missing .*'extra.inner'.*Unexpected .*'layer5'"):
+    with pytest.raises(RuntimeError, match=r"(?s)Missing .*'extra.inner.0'.*Unexpected .*'layer5'"):
         checkpoint.load_into(targets, url)
     with pytest.raises(RuntimeError, match=r"size mismatch for 'layer9'.*\[256, 1024\].*\[3\]"):
         checkpoint.load_into(targets | {"layer9": np.zeros(3)}, url, strict=False)
@@ -153,7 +153,7 @@ def test_names_and_shapes_are_checked_before_anything_changes(bucket):
         checkpoint.load_into(targets | {"layer9": frozen}, url, strict=False)
     assert not targets["layer0"].any()
     report = checkpoint.load_into(targets, url, strict=False)
-    assert (report.missing_keys, report.unexpected_keys) == (["extra.inner"], ["layer5"])
+    assert (report.missing_keys, report.unexpected_keys) == (["extra.inner.0"], ["layer5"])
     assert np.array_equal(targets["layer0"], TENSORS["layer0"])
 
 

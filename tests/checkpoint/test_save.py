@@ -191,6 +191,13 @@ def test_of_two_saves_at_once_the_slower_fails_and_the_other_is_whole(bucket, se
     assert_same(checkpoint.load(bucket.url), NEW)
 
 
+def test_one_file_that_is_saved_just_before_shards_take_over_leaves_a_checkpoint(bucket, server):
+    checkpoint.save(OLD, bucket.url)
+    server.inject(Fault(kind="delete", times=1, before=lambda _: checkpoint.save(OLD, bucket.url)))
+    checkpoint.save(NEW, bucket.url, max_shard_size=1024)
+    assert_same(checkpoint.load(bucket.url), NEW)
+
+
 def test_the_right_to_create_is_enough_for_one_file(bucket, server):
     server.grant("dropbox", "bucket", "create")
     checkpoint.save(NEW, bucket.url, storage_options={"token": "dropbox"})
@@ -210,6 +217,7 @@ def test_the_right_to_create_is_enough_for_one_file(bucket, server):
         (NEW, {"metadata": {"step": 7}}, "strings to strings"),
         (NEW, {"max_shard_size": "large"}, "max_shard_size='large'"),
         (NEW, {"url": "gs://bucket/model.pt"}, "would mislead"),
+        (NEW, {"url": "gs://model.safetensors"}, "names a bucket"),
     ],
 )
 @pytest.mark.parametrize("save", [checkpoint.save, checkpoint.save_async])

@@ -119,7 +119,8 @@ def load_shards(rank, options, shape, placements, together):
         for name, array in expected.items()
     }
     group = dist.group.WORLD if together else None
-    checkpoint.load_into(targets, URL, group=group, storage_options=options)
+    tied = {"tied": targets["w01"].detach()}  # Some ranks have no row of it.
+    checkpoint.load_into(targets | tied, URL, group=group, storage_options=options)
     assert_same({name: target.full_tensor().numpy() for name, target in targets.items()}, expected)
 
 

@@ -82,6 +82,21 @@ def test_a_second_save_replaces_the_first_and_its_files(server, reader, writer, 
     assert len(server.names("bucket")) == 2
 
 
+def test_a_planner_may_cache_its_plans(server, reader, writer):
+    for seed in (1, 2):
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        dcp.save(state(seed), storage_writer=writer, planner=planner)
+        assert_equal(loaded(reader), state(seed))
+    assert len(server.names("bucket")) == 2
+
+
+def test_a_save_that_an_older_one_would_hide_is_refused(reader, writer):
+    dcp.save(state(1), storage_writer=writer)
+    with pytest.raises((dcp.CheckpointException, FileExistsError), match="with collectives"):
+        dcp.save(state(2), storage_writer=writer, use_collectives=False)
+    assert_equal(loaded(reader), state(1))
+
+
 def test_checkpoint_id_names_another_place(reader, writer):
     dcp.save(state(1), storage_writer=writer, checkpoint_id=f"{URL}2")
     dcp.load(found := state(9), storage_reader=reader, checkpoint_id=f"{URL}2")

@@ -1,6 +1,5 @@
 """`warmfs.transformers` gives what transformers gives from a folder on disk."""
 
-import gc
 import json
 import os
 import subprocess
@@ -103,7 +102,7 @@ def test_public_models_whole_in_bf16_and_sharded(server, public, name):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_public_tokenizers_and_configs(server, public, scratch, name):
+def test_public_tokenizers_and_configs(server, public, name):
     for path in public[name].glob("*.json"):
         server.put("bucket", f"model/{path.name}", path.read_bytes())
     server.put("bucket", "model/model.safetensors", bytes(MIB))
@@ -119,9 +118,7 @@ def test_public_tokenizers_and_configs(server, public, scratch, name):
     for cls in (tf.AutoConfig, type(config)):
         assert settings(from_pretrained(cls, URL, vocab_size=7)) == settings(config)
     assert not [r for r in server.requests if r.name == "model/model.safetensors"]
-    del tokenizer
-    gc.collect()
-    assert not list(scratch.iterdir())
+    assert from_pretrained(tf.AutoConfig, f"{URL}/config.json").model_type == config.model_type
 
 
 def test_a_processor_with_its_chat_templates(public):
@@ -220,6 +217,18 @@ def test_an_adapter_finds_its_base_in_the_bucket(disk):
     assert torch.equal(found(IDS)[0], tuned(IDS)[0]) and not torch.equal(
         found(IDS)[0], tiny()(IDS)[0]
     )
+
+
+def test_an_adapter_keeps_the_embeddings_that_were_resized(server):
+    import peft
+
+    save_pretrained(tiny(), URL)
+    base = from_pretrained(tf.AutoModelForCausalLM, URL, config=URL)
+    base.resize_token_embeddings(120)
+    lora = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    save_pretrained(peft.get_peft_model(base, lora), f"{URL}-lora")
+    saved = warmfs.checkpoint.open(f"{URL}-lora")
+    assert saved["base_model.model.transformer.wte.weight"].shape == (120, 32)
 
 
 CODE = """

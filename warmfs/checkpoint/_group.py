@@ -5,6 +5,7 @@ is followed by a `_gather`, and a rank that has failed joins that with its error
 message. Every rank then raises, and none runs another collective.
 """
 
+import os
 import pickle
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -44,6 +45,14 @@ class _Piece(NamedTuple):
     extent: Extent
 
 
+class _Spare(NamedTuple):
+    """Room for one transfer."""
+
+    host: memoryview
+    gpu: Any
+    """A tensor, if the group can only move those that are on a GPU."""
+
+
 @contextmanager
 def joining(group: Any) -> Iterator["Ranks | None"]:
     """Around all the work of one call. An error inside it is raised on every rank."""
@@ -72,10 +81,14 @@ class Ranks:
             )
         self._group = group
         self._rank, self._size = self._dist.get_rank(group), self._dist.get_world_size(group)
-        on_cpu = "cpu:" in self._dist.get_backend_config(group)
-        self._gpu = None if on_cpu else torch.device("cuda", torch.cuda.current_device())
-        self._in_step = True
-        """False inside a collective and after an error, when the others expect no `_gather`."""
+        self._gpu = None
+        if "cpu:" not in (backends := self._dist.get_backend_config(group)):
+            if "cuda:" not in backends:
+                raise ValueError(f"the group needs a backend for the CPU or CUDA, not {backends}")
+            self._gpu = group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+        self._pid = os.getpid()
+        self._may_report = True
+        """Whether the other ranks' next collective is a `_gather`, which can take an error."""
 
     def agree(self, stats: Sequence[FileStat], max_bytes: float) -> float:
         """Raise unless all have the same first file, and the same version of any file.
@@ -89,7 +102,7 @@ class Ranks:
             first, own = next(iter(files)), next(iter(answers[0][0]))
             differing = [p for p, found in files.items() if seen.setdefault(p, found) != found]
             if first != own or differing:
-                self._in_step = False
+                self._may_report = False
                 raise FileChangedError(
                     f"rank {rank} opened another version of {differing[0]!r}; open it again"
                     if first == own
@@ -113,7 +126,7 @@ class Ranks:
 
     def report(self, error: BaseException) -> None:
         """Have the other ranks raise too, unless they know already or cannot be reached."""
-        if not self._in_step:
+        if not self._may_report or os.getpid() != self._pid:  # The group is the parent's.
             return
         pickled = None
         if isinstance(error, Exception):
@@ -125,13 +138,13 @@ class Ranks:
 
     def _gather(self, message: object) -> list[Any]:
         answers: list[Any] = [None] * self._size
-        self._in_step = False
+        self._may_report = False
         with self._torch.cuda.device(self._gpu) if self._gpu else nullcontext():
             self._dist.all_gather_object(answers, message, group=self._group)
         for rank, answer in enumerate(answers):
             if isinstance(answer, _Failure):
                 raise _error_of(rank, answer)
-        self._in_step = True
+        self._may_report = True
         return answers
 
     def _serve(
@@ -143,9 +156,7 @@ class Ranks:
         every_round = divide([ranges or {} for ranges in wanted])
         rounds = [[t for t in transfers if self._rank in t.ranks] for transfers in every_round]
         pieces = _pieces([transfer for transfers in rounds for transfer in transfers], extents)
-        spare = [
-            a.data for a in allocate([((TRANSFER_BYTES,), DTYPES["uint8"])] * _TRANSFERS_IN_FLIGHT)
-        ]
+        spares = self._spares()  # Now, while running out of memory can still be reported.
         missing = [len(extent.out) for extent in extents]
         for number in [number for number, size in enumerate(missing) if not size]:
             on_done(number)
@@ -157,45 +168,52 @@ class Ranks:
             for transfers in rounds:
                 next(downloads)
                 self.check()
-                self._exchange([t for t in transfers if len(t.ranks) > 1], pieces, spare)
+                self._exchange([t for t in transfers if len(t.ranks) > 1], pieces, spares)
                 for number, extent in (piece for t in transfers for piece in pieces[t]):
                     missing[number] -= len(extent.out)
                     if not missing[number]:
                         on_done(number)
 
+    def _spares(self) -> list[_Spare]:
+        torch, gpu = self._torch, self._gpu
+        return [
+            _Spare(host.data, gpu and torch.empty(TRANSFER_BYTES, dtype=torch.uint8, device=gpu))
+            for host in allocate([((TRANSFER_BYTES,), DTYPES["uint8"])] * _TRANSFERS_IN_FLIGHT)
+        ]
+
     def _exchange(
         self,
         transfers: list[Transfer],
         pieces: dict[Transfer, list[_Piece]],
-        spare: list[memoryview],
+        spares: list[_Spare],
     ) -> None:
-        self._in_step = False
+        self._may_report = False
         running: deque[Callable[[], None]] = deque()
         for number, transfer in enumerate(transfers):
-            if len(running) == len(spare):
+            if len(running) == len(spares):
                 running.popleft()()
             extents = [piece.extent for piece in pieces[transfer]]
-            running.append(self._start(transfer, extents, spare[number % len(spare)]))
+            running.append(self._start(transfer, extents, spares[number % len(spares)]))
         for finish in running:
             finish()
-        self._in_step = True
+        self._may_report = True
 
     def _start(
-        self, transfer: Transfer, extents: list[Extent], spare: memoryview
+        self, transfer: Transfer, extents: list[Extent], spare: _Spare
     ) -> Callable[[], None]:
         """Start sending or receiving, and return the function that waits for the end."""
         dist, group, sending = self._dist, self._group, transfer.sender == self._rank
-        # Within one tensor the bytes move in place. Several tensors are packed into `spare`.
+        # Within one tensor the bytes move in place. Several tensors are packed together.
         packed = extents if len(extents) > 1 else []
-        buffer = spare[: transfer.stop - transfer.start] if packed else extents[0].out
+        buffer = spare.host[: transfer.stop - transfer.start] if packed else extents[0].out
         places = [(buffer[e.offset - transfer.start :][: len(e.out)], e.out) for e in packed]
         for inside, out in places if sending else ():
             inside[:] = out
         host = tensor = self._torch.frombuffer(buffer, dtype=self._torch.uint8)
         if self._gpu:
-            tensor = (
-                host.to(self._gpu) if sending else self._torch.empty_like(host, device=self._gpu)
-            )
+            tensor = spare.gpu[: len(buffer)]
+        if self._gpu and sending:
+            tensor.copy_(host)
         sender = dist.get_global_rank(group, transfer.sender)
         if len(transfer.ranks) == self._size:
             works = [dist.broadcast(tensor, sender, group, async_op=True)]

@@ -24,7 +24,7 @@ class IncompatibleKeys(NamedTuple):
 
 
 class Targets:
-    """The tensors of a module or a mapping, by name. Nested mappings give dotted names."""
+    """The tensors of a module or a mapping, by name. Nested dicts and lists give dotted names."""
 
     def __init__(self, given: Any) -> None:
         self.module = None if isinstance(given, Mapping) else given
@@ -138,15 +138,16 @@ def _in_place(want: Want, place: Any) -> Want:
 
 def _copy(place: Any, value: Any, type_name: str) -> None:
     if _torch.is_tensor(place):
-        with _torch.import_torch().inference_mode():  # Which also allows its own tensors.
+        # Unlike `no_grad`, this also allows writes to tensors that were made in inference mode.
+        with _torch.import_torch().inference_mode():
             _devices.copy_into(place, value)
     else:
         place[...] = _torch.to_array(value, type_name) if _torch.is_tensor(value) else value
 
 
-def _flatten(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in state.items():
-        if isinstance(value, Mapping):
+def _flatten(state: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if isinstance(value, Mapping | list | tuple):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -158,6 +159,9 @@ def _is_tensor(value: object) -> bool:
 
 def _identity(value: Any) -> object:
     """Equal for the names of a tied weight, also after `state_dict` has detached them."""
+    if _torch.is_tensor(value) and hasattr(value, "placements"):
+        local = value.detach().to_local()  # An empty one has no address, and nothing to fill.
+        return value.shape, value.dtype, value.placements, local.numel() and _identity(local)
     if _torch.is_tensor(value) and _torch.is_dense(value) and value.data_ptr():
         return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
     return id(value)

@@ -49,6 +49,13 @@ class Folder:
         """Equal for all spellings of its URL."""
         return storage_of(self._fs).store.file_key(self.path)
 
+    def step_up(self) -> str:
+        """For a URL that names a file: become its folder, and return the file's name."""
+        self.path, name = posixpath.split(given := self.path)
+        if not self.path and storage_of(self._fs).has_buckets:
+            raise ValueError(f"{given!r} names a bucket, and no file in it")
+        return name
+
     def write(self, name: str, fill: Fill, options: WriteOptions = OVERWRITE) -> None:
         storage = storage_of(self._fs)
         path = writable_path(storage.locate(self._path(name)))
@@ -134,7 +141,10 @@ def publish_single(folder: Folder, names: Names, fill: Fill) -> None:
 
     def look() -> tuple[str | None, list[str]]:
         with suppress(PermissionError):  # The right to write is enough.
-            if index := folder.version(names.index_file):
+            # An index beside a single file belongs to a save that is about to delete that file.
+            if (index := folder.version(names.index_file)) and not folder.version(
+                names.single_file
+            ):
                 return index, names.shards_in(folder)
         return None, []
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import posixpath
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -171,10 +170,9 @@ def _place(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Folder,
             f"{url!r} would mislead: name a folder, or a file that ends in {_SUFFIX!r}. "
             "For a folder of that name, add a '/'"
         )
-    if not url.endswith(_SUFFIX):
-        return Folder(url, storage_options), Names("model")
-    folder, name = posixpath.split(url)
-    return Folder(folder or ".", storage_options), Names(name.removesuffix(_SUFFIX))
+    folder = Folder(url, storage_options)
+    stem = folder.step_up().removesuffix(_SUFFIX) if url.endswith(_SUFFIX) else "model"
+    return folder, Names(stem)
 
 
 def _checked(metadata: Mapping[str, str]) -> dict[str, str]:

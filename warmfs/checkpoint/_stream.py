@@ -40,7 +40,7 @@ class Pacing(NamedTuple):
 
 def pacing_of_load(staged: bool, ranks: Ranks | None) -> Pacing:
     """`staged` says that some tensors are copied elsewhere once they have arrived."""
-    # A group pauses between batches, so its batches are larger.
+    # A group does not fetch the next batch while this one is copied, so it takes larger ones.
     return Pacing(_STAGING_BYTES * (4 if ranks else 1) if staged else math.inf, ranks)
 
 
@@ -94,7 +94,7 @@ def stream(
                 yield from take()
             ahead += costs[number]
             pending.append((number, Task(partial(fetch, files, batch, read, observe, advance))))
-            # Collectives stay on the caller's thread, in step with the caller's own.
+            # Collectives run only while the caller waits, so that they never mix with its own.
             if len(batches) > 1 and not ranks:
                 _POOL.start(pending[-1][1].run)
         while pending:
@@ -182,8 +182,9 @@ def _warn_of_small_shared_tier(files: Files, wants: list[Want]) -> None:
     if shared and (size := sum(w.nbytes for w in whole)) > shared.max_bytes * PREFETCH_SHARE:
         warnings.warn(
             f"the shared cache is too small for the {size >> 20:,} MiB of {files.url!r}, so a "
-            "process that starts later downloads them again. Pass group=, or set WARMFS_MAX_BYTES "
-            f"to {math.ceil(size / PREFETCH_SHARE / 2**20)}MiB or more.",
+            "process that starts later downloads them again. Set WARMFS_MAX_BYTES to "
+            f"{math.ceil(size / PREFETCH_SHARE / 2**20)}MiB or more, "
+            "or use group= where there is one.",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -63,18 +63,25 @@ class StorageWriter(dcp.StorageWriter):
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         """Runs on the rank that will write the metadata, before any rank writes data."""
-        rank = r"\d+" if self._own_rank is None else self._own_rank
         version, files = self._folder.version(metadata_name(self._own_rank)), []
+        if self._own_rank is None:
+            pattern = rf"\d+(_(\d+|{TOKEN})\.distcp|\.metadata)"
+        elif self._folder.version(metadata_name(None)):
+            raise FileExistsError(
+                f"{self.checkpoint_id!r} holds a checkpoint that was saved with collectives, and "
+                "readers would prefer it to this one: save somewhere else"
+            )
+        else:
+            pattern = rf"{self._own_rank}_(\d+|{TOKEN})\.distcp"
         with suppress(PermissionError):  # Without the right to list, old files stay.
-            files = self._folder.matching("__", rf"{rank}_(\d+|{TOKEN})\.distcp")
-        self._replaced, token = (version, files), new_token()
-        return [
-            dataclasses.replace(plan, storage_data=f"__{number}_{token}.distcp")
-            for number, plan in enumerate(plans, self._own_rank or 0)
-        ]
+            files = self._folder.matching("__", pattern)
+        self._replaced = version, files
+        ranks = enumerate(plans, self._own_rank or 0)
+        return [dataclasses.replace(plan, storage_data=rank) for rank, plan in ranks]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        name, results = plan.storage_data, []
+        # The name is made here, since a planner may cache a plan and use it for several saves.
+        name, results = f"__{plan.storage_data}_{new_token()}.distcp", []
 
         def fill(file: WriteFile) -> None:
             for item in plan.items:

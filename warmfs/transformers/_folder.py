@@ -22,6 +22,8 @@ _NOT_FOR_OTHERS = re.compile(
 )
 _PARTS = re.compile(r"additional_chat_templates|custom_generate|.*(tokenizer|processor)(_\d+)?")
 
+_kept: list["SmallFiles"] = []
+
 
 class SmallFiles:
     """Lists a model's folder, and copies files from it to `path`."""
@@ -38,15 +40,15 @@ class SmallFiles:
     def fetch_for_model(self) -> None:
         self._fetch(_FOR_MODELS.fullmatch)
 
-    def fetch_for_config(self) -> None:
-        self._fetch(_FOR_CONFIGS.fullmatch)
+    def fetch_for_config(self, named: str) -> None:
+        self._fetch(lambda name: name == named or _FOR_CONFIGS.fullmatch(name))
 
     def fetch_for_others(self) -> None:
         self._fetch(lambda name: not _NOT_FOR_OTHERS.fullmatch(name))
 
-    def keep_for(self, keeper: object) -> None:
-        """Remove the copy only when `keeper` is freed."""
-        weakref.finalize(keeper, lambda files: files.remove(), self)
+    def keep_until_exit(self) -> None:
+        """A tokenizer reads its files again when it is saved, and so does a pickle of it."""
+        _kept.append(self)
 
     def _children(self, below: str) -> tuple[list[str], list[str]]:
         """The names of the files, and of the folders."""

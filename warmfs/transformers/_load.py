@@ -4,8 +4,8 @@ import copy
 import json
 import os
 import posixpath
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from warmfs import checkpoint
 from warmfs.checkpoint._folders import usual_names
 from warmfs.checkpoint._group import Ranks, joining
 from warmfs.checkpoint._layout import brief, describe
+from warmfs.front._entry import canonical_scheme
 from warmfs.transformers._folder import SmallFiles
 
 _Options = Mapping[str, Any] | None
@@ -21,7 +22,8 @@ _Options = Mapping[str, Any] | None
 _ADAPTER_CONFIG = "adapter_config.json"
 # Arguments of a model's `from_pretrained` that a config would take for values of its own.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "generation_config")
-_NEED_A_REAL_FOLDER = {"gguf_file": None, "weights_only": True, "state_dict": None}
+# Arguments that need real files, each with the default value that does not.
+_NEED_A_REAL_FOLDER = {"gguf_file": None, "weights_only": True, "target_lang": None}
 
 
 def from_pretrained(
@@ -53,47 +55,56 @@ def _load(
     if subfolder := kwargs.pop("subfolder", None):
         url = posixpath.join(url, subfolder)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
+    if _is_auto_model(cls) or issubclass(cls, transformers.PreTrainedModel):
+        with _small_files(url, options) as files:
+            model = _ModelLoad(cls, url, files, ranks, options, kwargs).run()
+        files.remove()
+        return model
+    return _load_without_weights(cls, url, options, kwargs)
+
+
+@contextmanager
+def _small_files(url: str, options: _Options) -> Iterator[SmallFiles]:
+    """The copy is removed after an error."""
     files = SmallFiles(url, options)
     try:
-        if _is_auto_model(cls) or issubclass(cls, transformers.PreTrainedModel):
-            loaded = _ModelLoad(cls, url, files, ranks, options, kwargs).run()
-            files.remove()
-        else:
-            loaded = _load_without_weights(cls, url, files, kwargs)
+        yield files
     except BaseException as error:
         files.remove()
         if files.path in str(error):
             error.add_note(f"{files.path!r} was a copy of the small files in {url!r}.")
         raise
-    return loaded
+
+
+def options_for(other: str, url: str, options: _Options) -> _Options:
+    """Those of `url` may hold credentials, which are not for another kind of store."""
+    stores = {canonical_scheme(each.partition("://")[0]) for each in (other, url) if "://" in each}
+    return options if len(stores) == 1 and "://" in url else None
 
 
 def _is_auto_model(cls: Any) -> bool:
     return hasattr(cls, "from_config") and hasattr(cls, "register")
 
 
-def _load_without_weights(cls: Any, url: str, files: SmallFiles, kwargs: dict[str, Any]) -> Any:
-    import transformers
+def _load_without_weights(cls: Any, url: str, options: _Options, kwargs: dict[str, Any]) -> Any:
+    from transformers import AutoConfig, GenerationConfig, PretrainedConfig
 
-    if hasattr(cls, "load_state_dict") or hasattr(cls, "components"):
+    if cls.__module__.partition(".")[0] in ("diffusers", "peft") or hasattr(cls, "load_state_dict"):
         raise TypeError(f"{cls.__name__} is not of transformers: give it a warmfs.local_path(url)")
-    configs = (
-        transformers.AutoConfig,
-        transformers.PretrainedConfig,
-        transformers.GenerationConfig,
-    )
-    if issubclass(cls, configs):
-        files.fetch_for_config()
-        if cls is not transformers.AutoConfig:  # Only that one runs code, and knows the argument.
-            del kwargs["trust_remote_code"]
-    else:
-        files.fetch_for_others()
-    result = cls.from_pretrained(files.path, **kwargs)
-    loaded = result[0] if isinstance(result, tuple) else result
-    files.keep_for(loaded)  # A tokenizer reads its files again when it is saved.
+    is_config = issubclass(cls, AutoConfig | PretrainedConfig | GenerationConfig)
+    if is_config and cls is not AutoConfig:  # Only that one runs code, and knows the argument.
+        del kwargs["trust_remote_code"]
+    if os.path.exists(url):
+        return cls.from_pretrained(url, **kwargs)
+    folder, name = posixpath.split(url) if is_config and url.endswith(".json") else (url, "")
+    with _small_files(folder, options) as files:
+        files.fetch_for_config(name) if is_config else files.fetch_for_others()
+        path = os.path.join(files.path, name) if name else files.path
+        result = cls.from_pretrained(path, **kwargs)
+    files.keep_until_exit()
     if not kwargs.get("trust_remote_code"):  # Remote code may look for more files under that name.
-        _rename(loaded, files.path, url)
-        _rename(getattr(loaded, "tokenizer", None), files.path, url)
+        _rename(_first(result), path, url)
+        _rename(getattr(result, "tokenizer", None), path, url)
     return result
 
 
@@ -133,14 +144,11 @@ class _ModelLoad:
         else:
             saved = json.loads(Path(files.path, _ADAPTER_CONFIG).read_bytes())
             if "://" in (base := saved["base_model_name_or_path"]):
-                # The options may hold credentials, which are not for another store.
-                same_store = base.partition("://")[0] == self._url.partition("://")[0]
-                result = _load(
-                    self._cls, base, self._ranks, self._options if same_store else None, kwargs
-                )
+                options = options_for(base, self._url, self._options)
+                result = _load(self._cls, base, self._ranks, options, kwargs)
             else:
                 result = self._cls.from_pretrained(base, **kwargs)
-        _model_of(result).load_adapter(files.path, **adapter)
+        _first(result).load_adapter(files.path, **adapter)
         return result
 
     def _load_model(self) -> Any:
@@ -155,6 +163,8 @@ class _ModelLoad:
         with closing(Weights(stored, self._dtype(config), moved, self._ranks)) as weights:
             weights.start()
             cls, config = self._class_and_config(config)
+            if cls.can_generate() and kwargs.get("generation_config") is None:
+                kwargs["generation_config"] = self._generation_config(cls, config)
             try:
                 result = cls.from_pretrained(
                     None, config=config, state_dict=weights.state_dict(), **kwargs
@@ -163,10 +173,12 @@ class _ModelLoad:
                 weights.raise_error()
                 raise
             weights.finish()
-        model = _model_of(result)
+        model = _first(result)
         model.name_or_path = model.config.name_or_path = self._url
-        if model.can_generate() and kwargs.get("generation_config") is None:
-            self._add_generation(model)
+        path = self._files.path
+        if kwargs["trust_remote_code"] and Path(path, "custom_generate/generate.py").exists():
+            generate = model.load_custom_generate(path, trust_remote_code=True)
+            model.generate = partial(generate, model=model)
         return result
 
     def _config(self) -> Any:
@@ -175,6 +187,11 @@ class _ModelLoad:
 
         kwargs = self._kwargs
         given, trusted = kwargs.pop("config", None), kwargs.pop("trust_remote_code")
+        if isinstance(given, str) and "://" in given:
+            options = options_for(given, self._url, self._options)
+            given = _load(
+                transformers.AutoConfig, given, None, options, {"trust_remote_code": trusted}
+            )
         if isinstance(given, transformers.PretrainedConfig):
             config = copy.deepcopy(given)
         else:
@@ -203,6 +220,8 @@ class _ModelLoad:
             if name.startswith(("model.", "pytorch_model."))
             and safetensors in (None, "safetensors" in name)
         ]
+        if more := set(getattr(type(config), "extra_files", ())).intersection(self._files.names):
+            raise ValueError(f"{brief(min(more))} needs a real folder: use warmfs.local_path(url)")
         if named := getattr(config, "transformers_weights", None):
             names = [named]
         for name in names:
@@ -238,26 +257,25 @@ class _ModelLoad:
         dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
         return dtype if isinstance(dtype, torch.dtype) else None
 
-    def _add_generation(self, model: Any) -> None:
-        """What transformers adds to a model that it has loaded from a folder."""
+    def _generation_config(self, cls: Any, config: Any) -> Any:
+        """The one that transformers would give a model that it loads from a folder."""
         from transformers import GenerationConfig
 
-        path, names = self._files.path, self._files.names
-        known = GenerationConfig().to_dict()
+        kind = getattr(cls, "generation_config_class", GenerationConfig)
+        path, names, known = self._files.path, self._files.names, kind().to_dict()
         # An Auto class passes on only what the config has not taken.
         given = self._kwargs if _is_auto_model(self._cls) else self._given
         overrides = {name: value for name, value in given.items() if name in known}
         if "generation_config.json" in names:
-            model.generation_config = GenerationConfig.from_pretrained(path, **overrides)
-        elif "config.json" in names:  # Older models keep these settings in their config.
-            saved = json.loads(Path(path, "config.json").read_bytes())
-            settings = {name: value for name, value in saved.items() if name in known}
-            model.generation_config.update(**{**settings, **overrides})
-        if self._kwargs["trust_remote_code"] and Path(path, "custom_generate/generate.py").exists():
-            generate = model.load_custom_generate(path, trust_remote_code=True)
-            model.generate = partial(generate, model=model)
+            return kind.from_pretrained(path, **overrides)
+        # Older models keep these settings in their config.
+        saved = json.loads(Path(path, "config.json").read_bytes()) if "config.json" in names else {}
+        settings = {name: value for name, value in saved.items() if name in known}
+        result = kind.from_model_config(config)
+        result.update(**settings | overrides)
+        return result
 
 
-def _model_of(result: Any) -> Any:
-    """With `output_loading_info`, transformers returns a pair."""
+def _first(result: Any) -> Any:
+    """With `output_loading_info` or `return_unused_kwargs`, transformers returns a pair."""
     return result[0] if isinstance(result, tuple) else result

@@ -15,6 +15,7 @@ from typing import Any
 from warmfs._core.write.file import WriteFile
 from warmfs.checkpoint._files import in_parallel
 from warmfs.checkpoint._publish import Folder, Names, publish_shards, publish_single
+from warmfs.transformers._load import from_pretrained, options_for
 
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\..+)?\.json")
 _SINGLE = re.compile(r"([^.]+)(\..+)?\.safetensors")
@@ -36,6 +37,8 @@ def save_pretrained(
     """
     url = os.fspath(url)
     Folder(url, storage_options)  # A bad URL fails before the slow part.
+    if _is_resized_adapter(model_or_tokenizer, url, storage_options):
+        kwargs.setdefault("save_embedding_layers", True)
     with tempfile.TemporaryDirectory(prefix="warmfs-") as temporary:
         # With `push_to_hub`, transformers names the repository after the folder.
         top = Path(temporary, posixpath.basename(url.rstrip("/")).strip(".") or "model")
@@ -43,6 +46,21 @@ def save_pretrained(
         for local, _, names in os.walk(top):
             below = Path(local).relative_to(top).parts
             _publish(Path(local), set(names), Folder(posixpath.join(url, *below), storage_options))
+
+
+def _is_resized_adapter(model: Any, url: str, options: Mapping[str, Any] | None) -> bool:
+    """PEFT saves embeddings that differ in size from the base's, but cannot look in a bucket."""
+    base = model.config.name_or_path if hasattr(model, "get_base_model") else ""
+    if "://" not in base:
+        return False
+    try:
+        stored = from_pretrained(
+            type(model.config), base, storage_options=options_for(base, url, options)
+        )
+    except OSError:
+        return True  # Saving them loses nothing.
+    sizes = {getattr(each.get_text_config(), "vocab_size", 0) for each in (stored, model.config)}
+    return len(sizes) > 1
 
 
 def _publish(local: Path, names: set[str], folder: Folder) -> None:
