@@ -5,6 +5,7 @@ import importlib
 import inspect
 import io
 import pkgutil
+from importlib.util import find_spec
 
 import fsspec
 import pytest
@@ -52,7 +53,7 @@ MODULES = {
     "warmfs.plugins.abi": "CURRENT PluginMetadata Version Versions",
     "warmfs.testing": "BackendConformance Fault GCSServer Link",
     "warmfs.testing.conformance": "",
-    "warmfs.torch": "StorageReader StorageWriter",
+    "warmfs.torch": "FileDataset HostSampler ShardDataset StorageReader StorageWriter prefetching",
     "warmfs.transformers": "from_pretrained save_pretrained",
 }
 
@@ -121,6 +122,9 @@ CLASSES = {
         inject names open_uploads put requests stat
     """,
     "Link": "connection_rate latency total_rate",
+    "FileDataset": "urls",
+    "HostSampler": "load_state_dict state_dict",
+    "ShardDataset": "load_state_dict set_epoch state_dict urls",
     "WriteFile": "autocommit commit discard fs full_name loc mode name path",
     "ReadFile": """
         blocksize details fs full_name info loc mode name path peek pread readall size version
@@ -202,9 +206,12 @@ PICKLED = {
     "warmfs.plugins._backend": "FileStat",
 }
 
+# Without torch, as under `make test`, these cannot be looked at.
+NEEDS_TORCH = [] if find_spec("torch") else ["warmfs.torch", *MODULES["warmfs.torch"].split()]
+
 
 def words(table):
-    return {name: set(text.split()) for name, text in table.items()}
+    return {name: set(text.split()) for name, text in table.items() if name not in NEEDS_TORCH}
 
 
 def public(thing):
@@ -215,6 +222,7 @@ def public(thing):
 
 def exports():
     names = [found.name for found in pkgutil.walk_packages(warmfs.__path__, "warmfs.")]
+    names = [name for name in names if name not in NEEDS_TORCH]
     modules = [importlib.import_module(name) for name in ["warmfs", *names] if "._" not in name]
     return {module.__name__: set(getattr(module, "__all__", ())) for module in modules}
 

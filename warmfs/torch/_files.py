@@ -1,0 +1,152 @@
+"""From a folder, a pattern or a list of URLs to the files of a dataset."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from errno import ENOENT
+from typing import Any, NamedTuple
+
+from warmfs._core.storage import Storage
+from warmfs._core.store import Store
+from warmfs._core.tree.paths import Location, below, compile_glob, literal_prefix
+from warmfs.front._entry import WarmFileSystem, resolve, storage_of
+from warmfs.plugins import Capability, FileStat, ListRequest
+from warmfs.torch._names import Names
+
+Url = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+
+class File(NamedTuple):
+    """It can be pickled. `path` is normalised."""
+
+    fs: WarmFileSystem
+    path: str
+    revision: str | None
+
+    @property
+    def store(self) -> Store:
+        return storage_of(self.fs).store
+
+
+class Resolver:
+    """Keeps one filesystem for each scheme, which forked workers inherit with its credentials."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = dict(options or {})
+        self._known: dict[str, WarmFileSystem] = {}
+
+    def filesystem(self, url: str) -> WarmFileSystem:
+        scheme = _scheme_of(url)
+        if scheme not in self._known:
+            self._known[scheme] = resolve(url, self._options)[0]
+        return self._known[scheme]
+
+    def __call__(self, url: str) -> File:
+        fs = self.filesystem(url)
+        location = storage_of(fs).locate(url)
+        return File(fs, location.path, location.revision)
+
+
+class Files:
+    """Lists its source once. Raises `FileNotFoundError` or `ValueError` if that has no file."""
+
+    def __init__(self, source: Url | Iterable[Url], options: Options) -> None:
+        self._resolve = Resolver(options)
+        self._listed: tuple[WarmFileSystem, int] | None = None
+        """The filesystem of listed files, and where the path begins in their URLs."""
+        if isinstance(source, str | os.PathLike):
+            self.urls = self._list(as_text(source))
+            return
+        self.urls = Names(map(self._check, source))
+        if not self.urls:
+            raise ValueError("the list of files is empty")
+
+    def locate(self, url: str) -> File:
+        """`url` is one of `urls`."""
+        if self._listed is None:
+            return self._resolve(url)
+        # A listed name is not parsed again, since part of it might look like a revision.
+        fs, start = self._listed
+        return File(fs, url[start:], None)
+
+    def _check(self, given: Url) -> str:
+        """An unknown scheme or option fails now, and not in a worker."""
+        url = as_text(given)
+        self._resolve.filesystem(url)
+        return url
+
+    def _list(self, url: str) -> Names:
+        fs = self._resolve.filesystem(url)
+        storage = storage_of(fs)
+        location = storage.locate(url)
+        if location.revision is not None:
+            return Names([url])
+        head = "" if storage.has_os_paths else f"{_scheme_of(url)}://"
+        self._listed = fs, len(head)
+        if names := Names(head + path for path in _find(storage, location)):
+            return names
+        hint = " (braces are not expanded: use * or a list)" if "{" in url else ""
+        raise FileNotFoundError(ENOENT, f"No file in this folder, or of this pattern{hint}", url)
+
+
+def as_text(url: object) -> str:
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    if not isinstance(text, str):
+        raise TypeError(f"a file is named by a URL or a path, not by {type(url).__name__}")
+    if not text:
+        raise ValueError("a URL or a path cannot be empty")
+    return text
+
+
+def _scheme_of(url: str) -> str:
+    scheme, separator, _ = url.partition("://")
+    return scheme if separator else ""
+
+
+def _find(storage: Storage, location: Location) -> Iterator[str]:
+    """The paths of the files that match a pattern, or lie at any depth of a folder, or of one."""
+    names, path = storage.names, location.path
+    if names.is_pattern(path):
+        regex, literal = compile_glob(path), literal_prefix(path)
+        root = literal.rpartition("/")[0] or storage.root
+        depth = None if "**" in path else below(root, path).count("/") + 1
+        yield from filter(regex.fullmatch, _paths(storage, root, below(root, literal), depth))
+        return
+    is_empty = True
+    for found in _paths(storage, path, "", None):
+        is_empty = False
+        yield found
+    if is_empty and not location.slash and names.find_file(path):
+        yield path
+
+
+def _paths(storage: Storage, folder: str, prefix: str, depth: int | None) -> Iterator[str]:
+    """As `_walk`, with nothing for what is not a folder."""
+    try:
+        yield from (stat.path for stat in _walk(storage, folder, prefix, depth))
+    except (FileNotFoundError, NotADirectoryError):
+        if storage.names.find_info(folder, slash=True):
+            raise  # Something below it has vanished, and the list would be short.
+
+
+def _walk(
+    storage: Storage, folder: str, prefix: str, depth: int | None, above: tuple[str, ...] = ()
+) -> Iterator[FileStat]:
+    """The files below a folder, down to `depth` at least, through linked folders too.
+
+    They are taken a page at a time, since a million stats would fill gigabytes.
+    """
+    if storage.has_os_paths:
+        real = os.path.realpath(folder)
+        if real in above:  # A link has led back up.
+            return
+        above += (real,)
+    can_recurse = Capability.RECURSIVE_LIST in storage.store.capabilities and folder != storage.root
+    at_once = can_recurse and depth != 1
+    for stat in storage.names.iter_entries(ListRequest(folder, prefix, at_once)):
+        if stat.path == folder or not below(folder, stat.path).startswith(prefix):
+            continue
+        if not stat.is_dir:
+            yield stat
+        elif not at_once and depth != 1:
+            yield from _walk(storage, stat.path, "", depth and depth - 1, above)
