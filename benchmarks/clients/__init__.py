@@ -32,12 +32,13 @@ CLIENTS = {
     "runai": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),
     "runai-32": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),
     "s3torchconnector": Kind(None, ("s3torchconnector",), native=True),
+    "litdata": Kind(None, ("litdata", "obstore", "pyarrow"), native=True),
     "s5cmd": Kind(None, native=True),
 }
 
 
 def connect(job: Job) -> Any:
-    """The job's client, with its libraries loaded, or None for a command."""
+    """The job's client, with its libraries loaded, or None if its workload makes it."""
     if not (adapter := CLIENTS[job.client].adapter):
         return None
     client = importlib.import_module(f"{__name__}.{adapter}").connect(job)

@@ -1,7 +1,7 @@
 """Every row of the benchmark, in groups."""
 
 from benchmarks.model import Case, Row, Setting
-from benchmarks.rows import copies, models, shaped, unshaped
+from benchmarks.rows import copies, models, shaped, training, unshaped
 
 GROUPS = {
     "tls": unshaped.ROWS,
@@ -11,6 +11,7 @@ GROUPS = {
     "writes": shaped.WRITES,
     "tails": shaped.TAILS,
     "loading": shaped.LOADING,
+    "training": training.ROWS,
     "formats": shaped.FORMATS,
     "checkpoints": shaped.CHECKPOINTS,
     "models": models.ROWS,
