@@ -17,8 +17,7 @@ from benchmarks.workloads import training
 from benchmarks.workloads.training import LATER, SAMPLE
 
 _SHARDS = 16
-# 64 MB, the size that LitData recommends for its own chunks.
-_SAMPLES_A_SHARD = 640
+_SAMPLES_A_SHARD = 320
 
 
 def tar_shards(shelf: Shelf, scale: float) -> Data:
@@ -90,7 +89,7 @@ ROWS = [
     ),
     Row(
         "train-shards",
-        "epoch 1 over 16 tar shards of 64 MB, ShardDataset",
+        "epoch 1 over 16 tar shards of 32 MB, ShardDataset",
         tar_shards,
         training.shards,
         {
