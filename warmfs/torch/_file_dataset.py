@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from warmfs._core.read.batch import Batcher
 from warmfs._core.read.slices import read_slice
-from warmfs._util.pool import Pool
+from warmfs._util.fork import reset_after_fork
+from warmfs._util.pool import Pool, Task
 from warmfs.torch._files import File, Files, Options, Url
 
 # With a few workers, this is about what one machine's link and cores can take.
@@ -42,8 +44,7 @@ class FileDataset(Dataset[Any]):
             raise TypeError(f"transform must be callable, not {type(transform).__name__}")
         self.transform = transform
         self._files = Files(source, storage_options)
-        self._all_cached = False
-        """Whether the latest files needed no request."""
+        self._reader = _BatchReader()
 
     @property
     def urls(self) -> Sequence[str]:
@@ -67,7 +68,7 @@ class FileDataset(Dataset[Any]):
         # A subclass's own `__getitem__` must not be passed by. It finds its file in the cache.
         overridden = type(self).__getitem__ is not FileDataset.__getitem__
         items = []
-        with closing(self._read_all([self._files.locate(url) for url in urls])) as contents:
+        with closing(self._reader.read(map(self._files.locate, urls))) as contents:
             for index, url in zip(indices, urls, strict=True):
                 try:
                     data = next(contents)
@@ -82,24 +83,28 @@ class FileDataset(Dataset[Any]):
         sample = Sample(url, data)
         return sample if self.transform is None else self.transform(sample)
 
-    def _read_all(self, files: list[File]) -> Generator[bytes, None, None]:
+
+class _BatchReader:
+    """Remembers from batch to batch whether the files are small enough to fetch on one thread."""
+
+    def __init__(self) -> None:
+        self._after_fork()
+        reset_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._batcher: Batcher[bytes] = Batcher(_readers, _IN_FLIGHT)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def read(self, files: Iterable[File]) -> Generator[bytes, None, None]:
         """The contents in order. Later files arrive while the caller works on earlier ones."""
-        stores = {file.store for file in files}
+        batcher = self._batcher
 
-        def requests() -> int:
-            return sum(store.counters.requests for store in stores)
+        def offer(file: File, task: Task[bytes]) -> bool:
+            return file.revision is None and batcher.offer(file.store, file.path, task)
 
-        # Handing a cached file to a thread takes longer than reading it. So files are read here
-        # until one needs a request, and on threads until a whole batch has needed none.
-        before, done = requests(), 0
-        while self._all_cached and done < len(files):
-            data = _read(files[done])
-            self._all_cached, done = requests() == before, done + 1
-            yield data
-        with closing(_readers.map(_read, files[done:], _IN_FLIGHT)) as rest:
-            for count, data in enumerate(rest, done + 1):
-                self._all_cached = count == len(files) and requests() == before
-                yield data
+        return _readers.map(lambda file: batcher.note(_read(file)), files, _IN_FLIGHT, offer)
 
 
 def _read(file: File) -> bytes:
