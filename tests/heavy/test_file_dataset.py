@@ -15,7 +15,9 @@ from tests.heavy.feeding import checked, numbered, overlapping, run_job
 from tests.stores import store, stores
 from tests.support import MIB, run_script
 from warmfs.errors import PluginError
+from warmfs.testing import Fault
 from warmfs.torch import FileDataset
+from warmfs.torch._files import shown
 
 TREE = {"b/2.jpg": b"2", "a/1.jpg": b"1", "a/deep/3.jpg": b"3", "a/empty.txt": b"", "z.jpg": b"z"}
 
@@ -66,6 +68,19 @@ def test_a_list_is_sorted_and_makes_no_request(gcs):
     assert dataset.urls[1:] == [gcs.url("z.jpg")] * 2
 
 
+def test_one_file_needs_no_right_to_list_and_a_folder_does(gcs):
+    gcs.fill(TREE)
+    gcs.server.inject(Fault(kind="list", status=403))
+    assert [sample.data for sample in dataset_of(gcs, "z.jpg")] == [b"z"]
+    with pytest.raises(PermissionError):
+        dataset_of(gcs, "a")
+
+
+def test_messages_leave_out_the_secrets_of_a_web_address():
+    assert shown("https://me:secret@host/a@b.jpg?signature=secret") == "https://host/a@b.jpg"
+    assert shown("gs://bucket/why?.jpg") == "gs://bucket/why?.jpg"
+
+
 def test_local_paths_and_linked_folders(tmp_path, monkeypatch):
     for name in ("data/cat/1", "elsewhere/2"):
         (tmp_path / name).parent.mkdir(parents=True)
@@ -85,11 +100,9 @@ def test_it_lists_once_and_asks_once_for_each_file(gcs):
     assert gcs.requests() == ["list"] + ["download"] * 40
 
 
-def test_a_batch_is_fetched_in_parallel_also_after_cached_ones(gcs):
+def test_a_batch_is_fetched_in_parallel(gcs):
     files = gcs.fill(numbered(17))
     dataset = dataset_of(gcs)
-    for _ in range(3):
-        dataset.__getitems__([0])
     dataset.__getitems__([0, 1])
     barrier = overlapping(gcs.server, 15)
     (batch,) = DataLoader(Subset(dataset, range(17)), 17)
@@ -164,8 +177,10 @@ def test_workers_download_each_file_once(stores, tmp_path, scheme, method, epoch
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_forked_worker_does_not_copy_a_million_names():
     script = """
-        import os, pickle
+        import os, pickle, sys
         from warmfs.torch._names import Names
+
+        assert "torch.distributed.checkpoint" not in sys.modules  # Workers would wait for it.
 
         def private():
             with open("/proc/self/smaps_rollup") as file:

@@ -10,7 +10,7 @@ from warmfs._core.read.batch import Batcher
 from warmfs._core.read.slices import read_slice
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool, Task
-from warmfs.torch._files import File, Files, Options, Url
+from warmfs.torch._files import File, Files, Options, Url, shown
 
 # With a few workers, this is about what one machine's link and cores can take.
 _IN_FLIGHT = 128
@@ -59,7 +59,7 @@ class FileDataset(Dataset[Any]):
         try:
             return self._item(url, _read(self._files.locate(url)))
         except Exception as error:
-            error.add_note(f"while loading {url!r}")
+            _name_file(error, url)
             raise
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -74,8 +74,7 @@ class FileDataset(Dataset[Any]):
                     data = next(contents)
                     items.append(self[index] if overridden else self._item(url, data))
                 except Exception as error:
-                    if (note := f"while loading {url!r}") not in getattr(error, "__notes__", ()):
-                        error.add_note(note)
+                    _name_file(error, url)
                     raise
         return items
 
@@ -109,3 +108,9 @@ class _BatchReader:
 
 def _read(file: File) -> bytes:
     return read_slice(file.store, file.path, file.revision, (None, None))
+
+
+def _name_file(error: Exception, url: str) -> None:
+    note = f"while loading {shown(url)!r}"
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)

@@ -1,6 +1,7 @@
 """From a folder, a pattern or a list of URLs to the files of a dataset."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from errno import ENOENT
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from warmfs._core.storage import Storage
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import Location, below, compile_glob, literal_prefix
+from warmfs.errors import UnsupportedError
 from warmfs.front._entry import WarmFileSystem, resolve, storage_of
 from warmfs.plugins import Capability, FileStat, ListRequest
 from warmfs.torch._names import Names
@@ -86,7 +88,9 @@ class Files:
         if names := Names(head + path for path in _find(storage, location)):
             return names
         hint = " (braces are not expanded: use * or a list)" if "{" in url else ""
-        raise FileNotFoundError(ENOENT, f"No file in this folder, or of this pattern{hint}", url)
+        raise FileNotFoundError(
+            ENOENT, f"No file in this folder, or of this pattern{hint}", shown(url)
+        )
 
 
 def as_text(url: object) -> str:
@@ -96,6 +100,12 @@ def as_text(url: object) -> str:
     if not text:
         raise ValueError("a URL or a path cannot be empty")
     return text
+
+
+def shown(url: str) -> str:
+    """For messages. A web address may hold a password, or a signature in its query."""
+    web = re.match(r"(\w*https?://)(?:[^/]*@)?([^?]*)", url)
+    return web[1] + web[2] if web else url
 
 
 def _scheme_of(url: str) -> str:
@@ -112,12 +122,17 @@ def _find(storage: Storage, location: Location) -> Iterator[str]:
         depth = None if "**" in path else below(root, path).count("/") + 1
         yield from filter(regex.fullmatch, _paths(storage, root, below(root, literal), depth))
         return
-    is_empty = True
-    for found in _paths(storage, path, "", None):
-        is_empty = False
-        yield found
+    is_empty, refusal = True, None
+    try:
+        for found in _paths(storage, path, "", None):
+            is_empty = False
+            yield found
+    except (PermissionError, UnsupportedError) as error:  # One file needs no listing.
+        refusal = error
     if is_empty and not location.slash and names.find_file(path):
         yield path
+    elif refusal:
+        raise refusal
 
 
 def _paths(storage: Storage, folder: str, prefix: str, depth: int | None) -> Iterator[str]:

@@ -46,7 +46,7 @@ class Names(Sequence[str]):
         return self._folder + rest.decode(errors="surrogatepass")
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} names in {self._folder!r}>"
+        return f"<{len(self):,} names>"
 
     def checksum(self) -> int:
         """Of the names below their common folder, so that a copy elsewhere has the same."""

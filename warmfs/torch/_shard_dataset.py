@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from warmfs.front._entry import ReadFile
 from warmfs.torch._epochs import State, check_state, resumes, seeded, warn_of_repeat
-from warmfs.torch._files import Files, Options, Url
+from warmfs.torch._files import Files, Options, Url, shown
 from warmfs.torch._ranks import Rank, given_rank, group_rank, own_rank
 from warmfs.torch._shards import ShardQueue
 
@@ -148,7 +148,7 @@ class ShardDataset(IterableDataset[Any]):
                             queue.note_progress()
                             yield sample
                 except Exception as error:
-                    error.add_note(f"while reading the shard {self.urls[shard]!r}")
+                    error.add_note(f"while reading the shard {shown(self.urls[shard])!r}")
                     raise
                 place.update(shard=place["shard"] + 1, size=0, samples=0)
         if place["layout"]["worker"] == 0:
