@@ -98,14 +98,6 @@ def test_the_next_shard_arrives_while_this_one_is_read(gcs, tmp_path, shared):
     assert gcs.server.bytes_sent == 12 * MIB
 
 
-def test_a_shard_that_nobody_waits_for_comes_in_large_requests(gcs):
-    gcs.fill({"0": b"first", "1": content(16 * MIB)})
-    samples = iter(dataset_of(gcs, lambda file: [file.read()], shuffle=False))
-    assert next(samples) == b"first"
-    eventually(lambda: gcs.server.bytes_sent == 16 * MIB + 5)
-    assert [request.name for request in gcs.server.requests].count("top/1") == 5
-
-
 def test_a_reader_of_one_column_is_not_sent_the_others(gcs):
     dice, columns = numpy.random.default_rng(0), []
     for shard in range(3):

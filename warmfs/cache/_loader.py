@@ -101,11 +101,7 @@ class Loader:
     ) -> int:
         """As `claim`, for a range that is no part of the stream's own read-ahead."""
         self._abandon_unread()
-        total, largest = stop - start, min(source.largest_request, STREAM_REQUEST)
-        if priority is Priority.PREFETCH:
-            # Nobody waits for these, so few large requests are better than many at once.
-            total = max(total, min(_USUAL_WINDOW, self.table.allowance(priority)))
-        size = request_size(total, block_size, largest)
+        size = request_size(stop - start, block_size, min(source.largest_request, STREAM_REQUEST))
         return self.claim(source, block_size, size, stream, requests, start, stop, priority)
 
     def claim(

@@ -76,6 +76,6 @@ class Lookahead:
                 # These go on to the shared folder, and so must not wait in this process's memory.
                 store.blocks.read_ranges([Range(version, start, stop, None)], stream)
             else:
-                store.blocks.prefetch(version, [(start, stop)], Priority.PREFETCH, stream)
+                store.blocks.prefetch(version, [(start, stop)], Priority.READ_AHEAD, stream)
         except Exception as error:
             _log.debug("fetching ahead failed: %s", error)
