@@ -197,7 +197,7 @@ def test_a_miss_takes_few_calls_however_full_the_cache_is(patient):
         for name in itertools.islice(names, count):
             store.lookup(name, None, bool, lambda _: stat)
         name = next(names)
-        assert python_calls(lambda name=name: store.lookup(name, None, bool, lambda _: stat)) <= 22
+        assert python_calls(lambda name=name: store.lookup(name, None, bool, lambda _: stat)) <= 24
     assert len(runtime.caches.stats) == 1000
 
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmfs import _settings
+from warmfs._core.changed_paths import ChangedPaths
 from warmfs._core.invalidations import Invalidations
 from warmfs._core.listings import ListingCache
 from warmfs._core.made_directories import MadeDirectories
 from warmfs._observing.recorder import recorder
+from warmfs._core.revalidation.pages import VersionPages
 from warmfs._settings import MIB, Settings
 from warmfs._stats import Counters, Stats
 from warmfs._util.reentry import entry_point, is_reentered
@@ -74,6 +76,7 @@ class Caches:
         limit = settings.stat_max_entries or math.inf
         self.stats: ExpiringCache[Any] = ExpiringCache(limit)
         self.listings = ListingCache(limit)
+        self.versions = VersionPages(limit, self.blocks.shared)
 
     def can_keep_blocks(self, settings: Settings) -> bool:
         return not self.provisional and all(
@@ -137,6 +140,7 @@ def _with_locks(work: Callable[[], object]) -> None:
 class Runtime:
     def __init__(self) -> None:
         self.invalidations = Invalidations()
+        self.changed_paths = ChangedPaths()
         self.made_directories = MadeDirectories()
         self.caches_local_stats = False
         """Whether any filesystem has been told to cache the stats of local files."""
@@ -187,6 +191,7 @@ class Runtime:
         for variable, value in previous.displaced.items():
             _set_variable(variable, value)
         self.invalidations = Invalidations()
+        self.changed_paths = ChangedPaths()
         self.made_directories = MadeDirectories()
         self.caches_local_stats = False
         recorder.zero()
@@ -236,6 +241,7 @@ def clear_cache(*, shared: bool = False) -> None:
     _with_locks(caches.blocks.flush)
     caches.stats.clear()
     caches.listings.clear()
+    caches.versions.clear()
 
 
 @entry_point

@@ -21,8 +21,9 @@ from warmfs._core.tree.paths import join
 from warmfs._observing.counting import Wait, waiting
 from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._blocks import BlockCache
-from warmfs.cache._expiring import Entry
+from warmfs.cache._expiring import Entry, generations
 from warmfs.cache._shared import SharedTier
+from warmfs.cache._source import Source
 from warmfs.errors import TransientError, UnsupportedError
 from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page, Retry
 from warmfs.plugins._pages import all_pages
@@ -52,6 +53,11 @@ def _spell(value: object) -> str:
 
 def _is_complete(entry: StatEntry) -> bool:
     return not entry.stat.partial
+
+
+def _is_fresh(entry: StatEntry, max_age: float, invalidated: float) -> bool:
+    """For an answer that has come from another process, and so has only the wall clock's time."""
+    return invalidated < entry.asked and 0 <= time.time() - entry.asked < max_age
 
 
 def _has_version(entry: StatEntry) -> bool:
@@ -94,7 +100,8 @@ class Store:
         self.endpoint = _digest(f"{name}\0{kind.__module__}.{kind.__name__}\0{backend.endpoint()}")
         identity = backend.identity()
         self.identity = _digest(_spell(options) if identity is None else identity)
-        self._scope = f"{self.endpoint}:{self.identity}"
+        self.scope = f"{self.endpoint}:{self.identity}"
+        """What stats and listings are cached under."""
         self._common = endpoint_for(self.endpoint)
         if self.identity not in list(self._common.identities):
             self._common.identities.append(self.identity)
@@ -139,6 +146,22 @@ class Store:
     def file_key(self, path: str) -> str:
         return f"{self.endpoint}:{path}"
 
+    def block_keys(self, stat: FileStat) -> tuple[str, str]:
+        """The block cache's names for a file and for this version of it."""
+        file = f"{self.endpoint}:{stat.path}"
+        # The identity is part of the key: bytes go only to the credentials that fetched them.
+        return file, f"{self.identity}:{stat.size}:{stat.version}\0{file}"
+
+    def has_blocks(self, path: str) -> bool:
+        """Whether this process holds bytes of any version that these credentials have fetched."""
+        keys = self.blocks.table.keys_of(self.file_key(path))
+        return bool(keys) and any(self.identity in key.partition("\0")[0] for key in keys)
+
+    def has_seen_change(self, path: str) -> bool:
+        """Whether someone else has replaced this file before, so that an open must ask again."""
+        paths = runtime.changed_paths
+        return bool(paths.changed) and paths.has(self.file_key(path))
+
     def stat(self, path: str, revision: str | None = None, complete: bool = False) -> FileStat:
         """The backend's `stat`, no older than the staleness bound."""
         suffices = _is_complete if complete else _has_version
@@ -152,7 +175,8 @@ class Store:
     ) -> FileStat:
         """Try the stat cache, the cached listings, the shared tier and then `ask`.
 
-        `opening` says that the file is about to be read.
+        `opening` says that the file is about to be read. One that is cached may then be checked by
+        a listing, together with its neighbours.
         """
         if delayed_appends.files or delayed_appends.failures:
             delayed_appends.flush(self.endpoint, path)
@@ -160,14 +184,16 @@ class Store:
         caches = runtime.caches
         max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
         since = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)[0]
-        key = (self._scope, path, revision or "")
+        key = (self.scope, path, revision or "")
+        if must_ask := opening and not revision and self.has_seen_change(path):
+            since = next(generations)
         if cached := caches.stats.get(key, max_age, since):
             if suffices(cached.value):
                 self.counters.stat_hits += 1
                 stat: FileStat = cached.value.stat
                 return stat
         elif not revision and (
-            found := caches.listings.find_file(self._scope, path, self.backend.root, max_age, since)
+            found := caches.listings.find_file(self.scope, path, self.backend.root, max_age, since)
         ):
             listing, stat = found
             entry = StatEntry(stat, listing.value.asked)
@@ -175,10 +201,11 @@ class Store:
                 self.counters.stat_hits += 1
                 if opening:
                     self._promote(caches, caches.stats.begin(key, max_age), listing, entry)
+                    self._see(stat)
                 return stat
         loaded: StatEntry = caches.stats.fetch(
             key, max_age, since, self._timeout, suffices,
-            self._load_stat, caches, path, revision, suffices, ask, opening, counters=self.counters,
+            self._load_stat, caches, path, revision, suffices, ask, opening, must_ask,
         )  # fmt: skip
         return loaded.stat
 
@@ -187,7 +214,7 @@ class Store:
 
         `end_opening` must follow. Neither tells the shared tier.
         """
-        key = (self._scope, path, "")
+        key = (self.scope, path, "")
         return runtime.caches.stats.begin_flight(key, self._or_default(self.max_age))
 
     def end_opening(self, flight: Entry[StatEntry], stat: FileStat | None, asked: float) -> None:
@@ -196,11 +223,44 @@ class Store:
         if stat is not None:
             self.counters.stat_misses += 1
             stats.put(flight, StatEntry(stat, asked, True))
+            self._see(stat)
         stats.land(flight)
 
     def recall(self, path: str, revision: str | None) -> StatEntry | None:
         """What this process knows of a path and may still believe. It never waits for I/O."""
         return self._recall(path, revision, self._or_default(self.max_age), self._watches_siblings)
+
+    @entry_point
+    def read_at_hand(self, path: str, read: Callable[[FileStat], T | None]) -> T | None:
+        """What `read` makes of the version that an open would get, if that needs no request.
+
+        A shortcut past `lookup`, for a `read` that only looks into the cache. None proves nothing.
+        """
+        caches = runtime.caches
+        max_age = caches.settings.stat_max_age if self.max_age is None else self.max_age
+        if not max_age or delayed_appends.files or delayed_appends.failures or is_reentered():
+            return None
+        if self.local or self.has_seen_change(path):
+            return None
+        since, moment = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
+        found: StatEntry | None
+        if cached := caches.stats.get((self.scope, path, ""), max_age, since):
+            found = cached.value
+        elif listed := caches.listings.find_file(
+            self.scope, path, self.backend.root, max_age, since
+        ):
+            found = StatEntry(listed[1], listed[0].value.asked)
+        else:
+            found = caches.versions.recall(self, path, max_age, moment)
+        if found is None and (shared := caches.blocks.shared):
+            found = self._get_record(shared, path, None)
+            if found and not _is_fresh(found, max_age, moment):
+                return None
+        if found is None or (result := read(found.stat)) is None:
+            return None
+        self.counters.stat_hits += 1
+        self._see(found.stat)
+        return result
 
     def is_known_file(self, path: str) -> bool:
         """Whether `path` is a file of which forgetting leaves nothing stale below it."""
@@ -211,7 +271,7 @@ class Store:
         """Whether a fresh check has found names below `path`, and no file is known to be there."""
         max_age = self._or_default(self.max_age)
         since = runtime.invalidations.of_directory(self.endpoint, path)[0]
-        if runtime.caches.stats.get((self._scope, path), max_age, since) is None:
+        if runtime.caches.stats.get((self.scope, path), max_age, since) is None:
             return False
         return self._recall(path, None, max_age, siblings=False) is None
 
@@ -219,7 +279,7 @@ class Store:
         """Call this before asking the store, and call the result if `path` is only a directory."""
         stats = runtime.caches.stats
         return partial(
-            stats.put, stats.begin((self._scope, path), self._or_default(self.max_age)), True
+            stats.put, stats.begin((self.scope, path), self._or_default(self.max_age)), True
         )
 
     @entry_point
@@ -227,7 +287,7 @@ class Store:
         """All pages, sorted. One that is `fresh` or has a prefix always comes from the store."""
         delayed_appends.flush(self.endpoint, request.path, tree=True)
         listings = runtime.caches.listings
-        key = listings.key_for(self._scope, request)
+        key = listings.key_for(self.scope, request)
         max_age = 0 if fresh or request.prefix else self._or_default(self.listing_max_age)
         since = runtime.invalidations.of_directory(self.endpoint, request.path)[0]
         loaded: list[FileStat] = []
@@ -263,6 +323,7 @@ class Store:
         runtime.invalidations.mark_all()
         runtime.caches.stats.clear()
         runtime.caches.listings.clear()
+        runtime.caches.versions.pages.clear()
 
     @contextmanager
     def changing(self, *paths: str, revision: str | None = None) -> Iterator[None]:
@@ -286,6 +347,7 @@ class Store:
         for path in paths:
             self._remove_records(path, revision)
             runtime.caches.blocks.remove_file(self.file_key(path))
+            runtime.changed_paths.note_own_change(self.file_key(path))
 
     def _invalidate(self, paths: Sequence[str], written: bool) -> None:
         if self.local and not runtime.caches_local_stats:
@@ -306,12 +368,12 @@ class Store:
             return None
         caches = runtime.caches
         since = runtime.invalidations.of_file(self.endpoint, path, siblings)[0]
-        if cached := caches.stats.get((self._scope, path, revision or ""), max_age, since):
+        if cached := caches.stats.get((self.scope, path, revision or ""), max_age, since):
             entry: StatEntry = cached.value
             return entry
         if revision:
             return None
-        found = caches.listings.find_file(self._scope, path, self.backend.root, max_age, since)
+        found = caches.listings.find_file(self.scope, path, self.backend.root, max_age, since)
         return StatEntry(found[1], found[0].value.asked) if found else None
 
     def _load_listing(
@@ -334,7 +396,7 @@ class Store:
         if flight.lifetime and flight.weight <= caches.listings.max_weight:
             listing.pack()
         if max_age:  # Older stats are looked at first, and would hide what the listing says.
-            keys = zip(repeat(self._scope), listing.paths, repeat(""))
+            keys = zip(repeat(self.scope), listing.paths, repeat(""))
             caches.stats.delete_older(keys, flight.generation)
         loaded += found
         return listing
@@ -348,49 +410,75 @@ class Store:
         suffices: Suffices,
         ask: Ask,
         opening: bool,
+        must_ask: bool,
     ) -> StatEntry:
-        shared = caches.blocks.shared
-        if shared is None or self.local or not self._cache or is_reentered():
+        """The shared tier's record if it will do, else a listing's word, else the store's."""
+        shared, max_age = caches.blocks.shared, flight.lifetime
+        usable = (shared or opening) and self._cache and not self.local and not is_reentered()
+        shared = shared if usable else None
+        earlier: StatEntry | None = None
+
+        def accept(entry: StatEntry | None) -> StatEntry | None:
+            stamp = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
+            if must_ask or not (entry and _is_fresh(entry, max_age, stamp[1]) and suffices(entry)):
+                return None
+            self.counters.stat_hits += 1
+            flight.began -= time.time() - entry.asked
+            flight.generation = stamp[0]  # The last change that it is known to follow.
+            return entry
+
+        def recorded() -> StatEntry | None:
+            nonlocal earlier
+            earlier = self._get_record(shared, path, revision) if shared else None
+            return accept(earlier)
+
+        def asked() -> StatEntry:
             self.counters.stat_misses += 1
-            asked = time.time()
-            entry = StatEntry(ask(None), asked, opening)
+            now = time.time()
+            entry = StatEntry(ask(earlier), now, opening)
+            if shared:
+                self._publish(shared, self._record_key(path, revision, self.identity), path, entry)
             self.note_current(entry.stat, revision)
             return entry
-        load = partial(self._load_record, shared, flight, path, revision, suffices, ask, opening)
-        # One process asks the store, and the others then find its record.
-        file = self.file_key(path)
-        return shared.exclusive(file, load, self.counters) if flight.lifetime else load()
 
-    def _load_record(
-        self,
-        shared: SharedTier,
-        flight: Entry[StatEntry],
-        path: str,
-        revision: str | None,
-        suffices: Suffices,
-        ask: Ask,
-        opening: bool,
-    ) -> StatEntry:
-        """The shared tier's record if it will do, and otherwise the store's answer."""
-        key = self._record_key(path, revision, self.identity)
-        record = shared.get_record(key)
-        earlier, now = records.decode(path, record) if record else None, time.time()
-        stamp = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
-        if (
-            earlier
-            and 0 <= now - earlier.asked < flight.lifetime
-            and stamp[1] < earlier.asked
-            and suffices(earlier)
-        ):
-            self.counters.stat_hits += 1
-            flight.began -= now - earlier.asked
-            flight.generation = stamp[0]  # The last change that it is known to follow.
-            return earlier
-        self.counters.stat_misses += 1
-        entry = StatEntry(ask(earlier), now, opening)
-        self._publish(shared, key, path, entry)
-        self.note_current(entry.stat, revision)
+        entry = recorded() if shared else None
+        if not entry and opening and usable and max_age and not (revision or must_ask):
+            entry = accept(self._check_by_listing(caches, path, max_age, earlier))
+        if not entry and shared and max_age and not must_ask:
+            # One process asks the store, and the others then find its record.
+            entry = shared.exclusive(self.file_key(path), lambda: recorded() or asked())
+        entry = entry or asked()
+        if not revision:
+            self._see(entry.stat)
         return entry
+
+    def _check_by_listing(
+        self, caches: Caches, path: str, max_age: float, earlier: StatEntry | None
+    ) -> StatEntry | None:
+        """The cached version of a file, if a listing shows that it is still current."""
+        if not (self._is_cached(earlier.stat) if earlier else self.has_blocks(path)):
+            return None
+        if not self.backend._lists_in_order(path):
+            return None
+        since = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)[1]
+        found = caches.versions.check(self, path, max_age, since)
+        if found is None or not self._is_cached(found.stat):
+            return None
+        if earlier and self.block_keys(earlier.stat) == self.block_keys(found.stat):
+            # The record may have a checksum that the listing lacks. Its metadata may be outdated.
+            found.stat = replace(found.stat, checksum=found.stat.checksum or earlier.stat.checksum)
+        return found
+
+    def _is_cached(self, stat: FileStat) -> bool:
+        return self.blocks.has(Source(*self.block_keys(stat), stat.size, self.counters))
+
+    def _see(self, stat: FileStat) -> None:
+        if not (self.local or stat.is_dir):
+            runtime.changed_paths.see(f"{self.endpoint}:{stat.path}", stat)
+
+    def _get_record(self, shared: SharedTier, path: str, revision: str | None) -> StatEntry | None:
+        record = shared.get_record(self._record_key(path, revision, self.identity))
+        return records.decode(path, record) if record else None
 
     def _promote(
         self, caches: Caches, slot: Entry[StatEntry], listing: Entry[Listing], entry: StatEntry
@@ -401,13 +489,11 @@ class Store:
         # Without a record, other processes would open the file with a download of their own.
         shared, path = caches.blocks.shared, entry.stat.path
         if shared is not None and self._cache and not is_reentered():
-            key = self._record_key(path, None, self.identity)
-            record = shared.get_record(key)
-            other = records.decode(path, record) if record else None
+            other = self._get_record(shared, path, None)
             if not other or (
                 other.asked < entry.asked and other.stat.version != entry.stat.version
             ):
-                self._publish(shared, key, path, entry)
+                self._publish(shared, self._record_key(path, None, self.identity), path, entry)
 
     def _record_key(self, path: str, revision: str | None, identity: str) -> str:
         return f"{self.endpoint}:{identity}:{revision or ''}\0{path}"

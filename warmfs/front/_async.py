@@ -183,7 +183,7 @@ class AsyncFace(BaseFileSystem):
         store = self._store
         name, revision = self._locate(path)
         known = store.recall(name, revision)
-        if known is None or known.stat.is_dir or store.local:
+        if known is None or known.stat.is_dir or store.local or store.has_seen_change(name):
             return None
         version = Version(store, known.stat, revision)
         start, end = resolve((start, end), version.size)

@@ -88,6 +88,12 @@ class ListRequest:
     """`next_token` of the page before."""
     limit: int | None = None
     """A hint that this many entries are enough."""
+    _after: str = field(default="", repr=False)
+    """Start after this path. Only for a backend that `_lists_in_order`, as are the next two."""
+    _until: str = field(default="", repr=False)
+    """A hint that no path after this one is wanted."""
+    _brief: bool = field(default=False, repr=False)
+    """A hint that sizes, versions and checksums are enough."""
 
 
 class Page(NamedTuple):
@@ -329,6 +335,14 @@ class Backend:
         Only a backend with buckets is asked. It raises `FileNotFoundError` for a missing bucket.
         """
         return None
+
+    def _lists_in_order(self, path: str) -> bool:
+        """Whether the pages of this bucket's listings follow the order of their paths.
+
+        A directory sorts as its path and a "/". Such a backend honours `ListRequest._after`, and
+        its listings name the same versions as its reads.
+        """
+        return False
 
     def _directory_details(self, path: str) -> Mapping[str, Any]:
         """The `details` of a directory that exists only through the names below it."""

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from warmfs._core.read.slices import read_if_at_hand
 from warmfs._core.read.verify import SMALL_FILE, is_intact
 from warmfs._core.read.version import Version
 from warmfs._core.records import StatEntry
@@ -63,8 +64,11 @@ class Batcher(Generic[R]):
             self._other += 1
         return content
 
-    def offer(self, store: Store, path: str, task: Task[R]) -> bool:
+    def offer(self, store: Store, path: str, task: Task[Any]) -> bool:
         """Take over the task that reads the current version of `path`, if that is likely to pay."""
+        if data := read_if_at_hand(store, path):
+            task.finish(data)
+            return True
         if self._small < _TRIAL_FILES or self._other > self._small * _MAX_HANDED_BACK:
             return False
         if self._store is None:

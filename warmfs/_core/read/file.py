@@ -139,7 +139,8 @@ class Reader(io.BufferedIOBase):
                 data = self.read1(length)
                 return data + self.read(length - len(data)) if 0 < len(data) < length else data
         count = -1 if length is None else operator.index(length)
-        data = self._read_at(position, count)
+        data = self._peek_whole() if count < 0 and not position else None
+        data = data or self._read_at(position, count)
         self._position = self._next = position + len(data)
         return data
 
@@ -218,6 +219,16 @@ class Reader(io.BufferedIOBase):
         if self._stream.closed:
             raise ValueError("I/O operation on closed file")
 
+    def _peek_whole(self) -> bytes | None:
+        """A small file that is at hand. It was verified when it arrived."""
+        self._check_open()
+        version = self._version
+        if not (version.size and version.arrives_whole):
+            return None
+        data = version.store.blocks.peek(version, 0, version.size)
+        self._seen |= data is not None
+        return data
+
     def _fill(self) -> int:
         """Make the buffer hold the position, unless that is at the end. Returns its index there."""
         position = self._position
@@ -276,4 +287,11 @@ class Reader(io.BufferedIOBase):
 
 
 def _open_for(stream: Stream, store: Store, path: str, revision: str | None) -> Version:
+    def if_cached(stat: FileStat) -> Version | None:
+        version = Version(store, stat)
+        return version if version.arrives_whole and store.blocks.has(version) else None
+
+    # Without the shared tier, the ordinary way to a known version is as short.
+    if store.blocks.shared and not revision and (version := store.read_at_hand(path, if_cached)):
+        return version
     return Opening(store, path, revision, stream, 0, 1).run()

@@ -18,7 +18,6 @@ from warmfs._settings import MIB
 from warmfs._util.checksums import Bytes
 from warmfs._util.latch import Latch
 from warmfs._util.reentry import is_reentered
-from warmfs.cache._blocks import SUB_BLOCK_PREFIX
 from warmfs.cache._policies.readahead import largest_window
 from warmfs.cache._request import Request
 from warmfs.cache._shared import Publisher
@@ -100,11 +99,10 @@ class Opening:
     def _ask(self, earlier: StatEntry | None) -> FileStat:
         store, start = self._store, self._start
         blocks, file = store.blocks, store.file_key(self._path)
-        keys = blocks.table.keys_of(file)
-        mine = (store.identity, SUB_BLOCK_PREFIX + store.identity)
-        # What is cached is probably still good, and must not be downloaded again.
-        cached = keys and any(key.startswith(mine) for key in keys)
-        if blocks.enabled and start >= 0 and not cached and not is_reentered():
+        # What is cached is probably still good, and must not be downloaded again. Nor must the
+        # first bytes of a file that has changed, which every thread that opens it asks about.
+        only_ask = store.has_blocks(self._path) or store.has_seen_change(self._path)
+        if blocks.enabled and start >= 0 and not only_ask and not is_reentered():
             stop = min(self._stop, start + MAX_FIRST_READ)
             if not blocks.shared:
                 return store.waiting(self._read_first, stop, kind=Wait.READ)

@@ -12,11 +12,14 @@ from warmfs.cache._policies.readahead import largest_window
 from warmfs.cache._source import Priority, Range
 from warmfs.cache._stream import Stream
 from warmfs.errors import ChecksumError, FileChangedError
+from warmfs.plugins import FileStat
 
 T = TypeVar("T")
 
 Bounds = tuple[int | None, int | None]
 """The ends of a Python slice."""
+
+_WHOLE = (None, None)
 
 RESTARTS = 3
 """Before anything has reached the caller, a read that meets an overwrite or a flipped bit can
@@ -44,6 +47,22 @@ def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
     return start, max(start, stop)
 
 
+def read_if_at_hand(store: Store, path: str) -> bytes | None:
+    """A whole small file, if it is cached and known to be current. It never waits for the store.
+
+    This takes a fraction of the time of a hop to another thread, so try it before making one.
+    """
+    blocks = store.blocks
+    if not (blocks.shared or blocks.table.keys_of(store.file_key(path))):
+        return None
+
+    def read(stat: FileStat) -> bytes | None:
+        version = Version(store, stat)
+        return blocks.peek(version, 0, stat.size) if stat.size and version.arrives_whole else None
+
+    return store.read_at_hand(path, read)
+
+
 def read_slice(store: Store, path: str, revision: str | None, bounds: Bounds) -> bytes:
     """A slice of the current version."""
     data = restarting(try_slice, store, path, revision, bounds, sys.maxsize)
@@ -55,6 +74,8 @@ def try_slice(
     store: Store, path: str, revision: str | None, bounds: Bounds, limit: int
 ) -> bytes | None:
     """As `read_slice`, without restarts. A slice of more than `limit` bytes gives None."""
+    if bounds == _WHOLE and not revision and (cached := read_if_at_hand(store, path)):
+        return cached
     stream = Stream()
     try:
         start, stop = first_read(bounds)

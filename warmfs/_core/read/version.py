@@ -25,10 +25,7 @@ class Version(Source):
         revision: str | None = None,
         retention: Retention = Retention.NORMAL,
     ) -> None:
-        file = store.file_key(stat.path)
-        # The identity is part of the key: bytes go only to the credentials that fetched them.
-        key = f"{store.identity}:{stat.size}:{stat.version}\0{file}"
-        super().__init__(file, key, stat.size, store.counters, retention)
+        super().__init__(*store.block_keys(stat), stat.size, store.counters, retention)
         self.store = store
         self.stat = stat
         self.revision = revision

@@ -24,9 +24,10 @@ T = TypeVar("T")
 
 # Every published file has this modification time, so any later write shows.
 _SEAL_NS = 1_000_000_000 * 10**9
-_MAX_RECORD = 1 << 16
+_MAX_RECORD = 1 << 24
 # A file moves only from probationary to protected, so a search in this order cannot miss it.
 _SEARCH = (PROBATIONARY, PROTECTED)
+_LIKELY_FIRST = (PROTECTED, *_SEARCH)
 
 _huge_pages = HugePages()
 
@@ -58,7 +59,7 @@ def most_within(room: int, block_size: int) -> int:
 
 def find(quota: Quota, name: Name) -> int | None:
     """The pool that has the file."""
-    for pool in _SEARCH:
+    for pool in _LIKELY_FIRST:
         if os.access(name.path(pool), os.F_OK, dir_fd=quota.folder.root):
             return pool
     return None
@@ -96,7 +97,7 @@ def read_record(quota: Quota, name: Name) -> bytes | None:
         record = memoryview(bytearray(min(max(entry.length - _trailer(1).size, 1), _MAX_RECORD)))
         return record.tobytes() if entry.read(len(record), _MAX_RECORD, 0, record) else None
 
-    return with_entry(quota, name, _SEARCH, read)
+    return with_entry(quota, name, _LIKELY_FIRST, read)
 
 
 def peek(quota: Quota, name: Name, length: int, offset: int, size: int) -> bytes | None:

@@ -156,6 +156,8 @@ class BlockStore:
         for run, _ in self._search[:2]:
             count = self.run_blocks if run else 1
             base = (index - index % count) * block
+            if run and total - base <= block:
+                continue
             name, length = self._name(source, base // block, run), min(count * block, total - base)
             if data := files.peek(quota, name, length, start - base, size):
                 self._search = _RUN_FIRST if run else _BLOCK_FIRST

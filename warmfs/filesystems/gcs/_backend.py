@@ -155,6 +155,9 @@ class GCSBackend(Backend):
     def _has_directory(self, path: str) -> bool | None:
         return _listing.has_directory(self._client, path) if "/" in path else None
 
+    def _lists_in_order(self, path: str) -> bool:
+        return bool(path)
+
     def _directory_details(self, path: str) -> Mapping[str, Any]:
         return directory_details(split(path)[0]) if path else {}
 

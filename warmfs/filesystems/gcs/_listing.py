@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client, Query
@@ -22,6 +23,7 @@ from warmfs.plugins._pages import all_entries
 _LARGEST_PAGE = 1000
 # The empty folders of a hierarchical bucket show only on request.
 _ONE_LEVEL = {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
+_BRIEF = "kind,nextPageToken,prefixes,items(name,size,generation,crc32c,storageClass,timeFinalized)"
 
 
 def list_page(client: Client, request: ListRequest) -> Page:
@@ -34,10 +36,18 @@ def list_page(client: Client, request: ListRequest) -> Page:
         return _list_buckets(client, request, query)
     _, slash, key = request.path.partition("/")
     query["prefix"] = key + slash + request.prefix or None
+    query["startOffset"] = split(request._after)[1] or None
+    query["endOffset"] = f"{split(request._until)[1]}!" if request._until else None  # Exclusive.
+    query["fields"] = _BRIEF if request._brief else None
     response = _ask(client, request.path, query if request.recursive else query | _ONE_LEVEL)
     if response.status == 404 and request.token is None:
         return Page([])
-    return _objects(client, response, request.path, key + slash)
+    entries, token = _objects(client, response, request.path, key + slash)
+    if request._after:  # The offset is inclusive.
+        entries = [stat for stat in entries if stat.path + "/" * stat.is_dir != request._after]
+    if request._brief:
+        entries = [replace(stat, details={}, partial=True) for stat in entries]
+    return Page(entries, token)
 
 
 def has_directory(client: Client, path: str) -> bool | None:

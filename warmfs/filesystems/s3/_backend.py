@@ -126,6 +126,9 @@ class S3Backend(Backend):
     def _has_directory(self, path: str) -> bool | None:
         return _listing.has_directory(self._client, path)
 
+    def _lists_in_order(self, path: str) -> bool:
+        return _listing.is_ordered(path)
+
     def _directory_details(self, path: str) -> Mapping[str, Any]:
         return DIRECTORY if path else {}
 

@@ -28,6 +28,12 @@ def list_objects(client: "Client", request: ListRequest) -> Page:
         return Page([])
 
 
+def is_ordered(path: str) -> bool:
+    """Directory buckets list in no order. An ARN holds slashes, which would pass for folders."""
+    bucket = split(path)[0]
+    return bool(bucket) and "/" not in bucket and not bucket.endswith(_DIRECTORY_BUCKETS)
+
+
 def has_directory(client: "Client", path: str) -> bool | None:
     """Whether anything lies below `path`, or None if one page cannot tell.
 
@@ -52,6 +58,8 @@ def _list_bucket(client: "Client", request: ListRequest) -> Page:
         params["Delimiter"] = "/"
     if request.token:
         params["ContinuationToken"] = request.token
+    elif after := split(request._after)[1]:
+        params["StartAfter"] = after
     if request.limit:
         params["MaxKeys"] = min(request.limit, _PAGE_ENTRIES)
     reply = client.call("ListObjectsV2", request.path, **params)
