@@ -75,3 +75,22 @@ def test_it_goes_on_growing_just_after_a_wait(pause, grows):
     read(cache, source, 4 * KIB, 4 * KIB, reader)
     assert source.fetched == reader.window + 8 * KIB
     assert reader.window == (2 * window if grows else window) > 0
+
+
+@pytest.mark.parametrize("gap", [MIB // 2, MIB])
+def test_regular_strides_are_no_stream(gap):
+    assert set(windows(stream(MIB, MIB, 30, gap=gap))) == {0}
+
+
+def test_small_gaps_are_read_through():
+    assert windows(stream(MIB, MIB, 30, gap=64 * KIB))[-1] == MAX_WINDOW
+
+
+def test_read_ahead_ends_with_a_stretch_that_is_like_those_before():
+    reads = [each for start in range(1, 200, 40) for each in stream(start * MIB, MIB, 6)]
+    assert windows(reads)[-6:] == [0, 0, 3 * MIB, 2 * MIB, MIB, 0]
+
+
+def test_a_strided_reader_that_turns_to_streaming_gets_read_ahead_again():
+    reads = [*stream(MIB, MIB, 6, gap=MIB), *stream(13 * MIB, MIB, 20)]
+    assert windows(reads)[-1] == MAX_WINDOW

@@ -113,3 +113,11 @@ def test_a_full_cache_fetches_no_neighbours(server, fs):
     warmfs.configure(max_bytes="12MiB")
     shuffled_records(fs, 200)
     assert server.bytes_sent == downloads(server) * BLOCK <= 200 * BLOCK
+
+
+@pytest.mark.parametrize(("size", "step"), [(BLOCK, 2 * BLOCK), (BLOCK, 4 * BLOCK), (MIB, 2 * MIB)])
+def test_regular_strides_are_fetched_ahead_without_their_gaps(server, fs, size, step):
+    offsets = range(step, len(DATA), step)
+    read_at(fs.open("bucket/a"), offsets, size)
+    assert server.bytes_sent == BLOCK + len(offsets) * size
+    assert warmfs.stats().read_ahead_bytes > len(offsets) * size / 2

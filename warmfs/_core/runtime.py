@@ -27,6 +27,8 @@ from warmfs.cache._table import BlockTable
 # With the shared tier on, a process keeps only the bytes that are on their way to its readers.
 _STAGING_BYTES = 64 * MIB
 
+_PARQUET_FILES, _FOOTER_BYTES = 256, 16 * MIB
+
 _BLOCK_SETTINGS = ("max_bytes", "block_size", "max_staleness", "eviction", "shared", "shared_dir")
 
 
@@ -77,6 +79,8 @@ class Caches:
         self.stats: ExpiringCache[Any] = ExpiringCache(limit)
         self.listings = ListingCache(limit)
         self.versions = VersionPages(limit, self.blocks.shared)
+        self.parquet_files: ExpiringCache[Any] = ExpiringCache(_PARQUET_FILES, _FOOTER_BYTES)
+        """The footers in use, by version."""
 
     def can_keep_blocks(self, settings: Settings) -> bool:
         return not self.provisional and all(
@@ -242,6 +246,7 @@ def clear_cache(*, shared: bool = False) -> None:
     caches.stats.clear()
     caches.listings.clear()
     caches.versions.clear()
+    caches.parquet_files.clear()
 
 
 @entry_point

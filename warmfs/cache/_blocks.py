@@ -10,7 +10,12 @@ from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._cached_read import CachedRead
 from warmfs.cache._direct_read import CachedReader, read_directly
 from warmfs.cache._loader import Loader, start
-from warmfs.cache._policies.sub_blocks import prefers_sub_blocks, sub_block_size
+from warmfs.cache._policies.sub_blocks import (
+    exact_sizes,
+    prefers_sub_blocks,
+    split_exact,
+    sub_block_size,
+)
 from warmfs.cache._request import Request
 from warmfs.cache._shared import SharedSource, SharedTier
 from warmfs.cache._source import Priority, Range, Source, SourceWrapper
@@ -18,8 +23,10 @@ from warmfs.cache._stream import Stream
 from warmfs.cache._sweeper import Sweeper
 from warmfs.cache._table import BlockTable
 
-SUB_BLOCK_PREFIX = "~"
-"""Sub-blocks are stored under this and their source's key, since an index depends on the size."""
+
+def _sub_block_key(source: Source, size: int) -> str:
+    """Sub-blocks are stored apart from blocks, since an index depends on the size."""
+    return f"~{size}~{source.key}"
 
 
 class BlockCache:
@@ -46,6 +53,7 @@ class BlockCache:
         self._sweeper = Sweeper(self)
         # The shared tier deals in whole blocks.
         self._sub_block_size = 0 if shared else sub_block_size(block_size)
+        self._exact_sizes = [block_size] if shared else exact_sizes(block_size)
 
     def peek(self, source: Source, start: int, size: int) -> bytes | None:
         """The bytes, if one protected block holds them all. It takes no lock, and never waits."""
@@ -110,7 +118,7 @@ class BlockCache:
         self, source: Source, ranges: Sequence[tuple[int, int]], priority: Priority, stream: Stream
     ) -> int:
         """As `prefetch`, from inside an entry point."""
-        source, loader, size = self._wrap(source), self.loader, self.block_size
+        source, loader = self._wrap(source), self.loader
         try:
             for count, (first, stop) in enumerate(ranges):
                 stop, requests = min(stop, source.size), list[Request]()
@@ -119,8 +127,11 @@ class BlockCache:
                     if stored == first:
                         break
                     first = stored
-                arguments = (source, size, stream, requests, first, stop, priority)
-                reached = loader.guard.run(loader.prefetch, *arguments)
+                reached = first
+                for inner, low, high, size in self._parts(source, first, stop):
+                    arguments = (inner, size, stream, requests, low, high, priority)
+                    if (reached := loader.guard.run(loader.prefetch, *arguments)) < high:
+                        break
                 start(requests)
                 if reached < stop:
                     return count
@@ -184,15 +195,37 @@ class BlockCache:
         return SharedSource(source, self.shared) if self.shared else source
 
     def _read(self, part: Range, stream: Stream | None) -> None:
-        source, first, stop, out, observer = part
+        source, first, stop = part[:3]
         if first >= stop:
+            return
+        if source.exact:
+            for inner, low, high, size in self._parts(source, first, stop):
+                self._read_blocks(part.cut(low, high)._replace(source=inner), size, None)
             return
         if stream:
             stream.observe(first, stop)
-        size = self.block_size
-        if self._sub_block_size and self._wants_sub_blocks(part, stream):
-            source, size, stream = SourceWrapper(source), self._sub_block_size, None
-            source.key = SUB_BLOCK_PREFIX + source.key
+        if (size := self._sub_block_size) and self._wants_sub_blocks(part, stream):
+            self._read_blocks(part._replace(source=self._divided(source, size)), size, None)
+        else:
+            self._read_blocks(part, self.block_size, stream)
+
+    def _parts(self, source: Source, start: int, stop: int) -> list[tuple[Source, int, int, int]]:
+        """The source, start, stop and block size of each part in which a range is cached."""
+        if not source.exact:
+            return [(source, start, stop, self.block_size)]
+        sources = {size: self._divided(source, size) for size in self._exact_sizes}
+        cached = {size: self.table.versions.get(each.key, ()) for size, each in sources.items()}
+        return [(sources[part[2]], *part) for part in split_exact(start, stop, cached)]
+
+    def _divided(self, source: Source, size: int) -> Source:
+        if size == self.block_size:
+            return source
+        divided = SourceWrapper(source)
+        divided.key = _sub_block_key(source, size)
+        return divided
+
+    def _read_blocks(self, part: Range, size: int, stream: Stream | None) -> None:
+        source, first, stop, out, observer = part
         if self._max_staleness:
             self._expire(source, range(first // size, -(-stop // size)))
         part, reader = Range(self._wrap(source), first, stop, out, observer), stream or Stream()
@@ -205,7 +238,7 @@ class BlockCache:
     def _wants_sub_blocks(self, part: Range, stream: Stream | None) -> bool:
         source, versions = part.source, self.table.versions
         scattered = bool(stream and stream.read_ahead and stream.read_ahead.scattered)
-        sub_blocks = versions.get(SUB_BLOCK_PREFIX + source.key, ())
+        sub_blocks = versions.get(_sub_block_key(source, self._sub_block_size), ())
         if not (scattered or sub_blocks):
             return False
         blocks, size = versions.get(source.key, ()), self.block_size

@@ -141,7 +141,9 @@ class CachedRead:
         loader.note_wait(stream, source)
         self._plan(requests, waiting=True)
         small = self._range.stop - self._range.start <= size
-        if small and not stream.window and source.retention is Retention.NORMAL:
+        if stream.read_ahead and stream.read_ahead.strides.skips:
+            loader.plan_strides(source, size, stream, requests)
+        elif small and not (stream.window or source.exact) and source.retention is Retention.NORMAL:
             loader.plan_neighbours(source, size, position, requests)
         block = loader.table.get(source.key, position // size)
         if block and block.request and block.request.stream is not stream:

@@ -76,6 +76,18 @@ class Loader:
                 horizon = readahead.whole_requests(horizon, source.size, size)
             stream.frontier = claim(stream.frontier, min(horizon, source.size), Priority.READ_AHEAD)
 
+    def plan_strides(
+        self, source: Source, block_size: int, stream: Stream, requests: list[Request]
+    ) -> None:
+        """Claim the stretches that a reader which skips regularly is going to take."""
+        assert stream.read_ahead
+        room, priority = readahead.largest_window(source.concurrency), Priority.READ_AHEAD
+        for start, stop in stream.read_ahead.strides.upcoming():
+            stop = min(stop, source.size, start + room)
+            if self.prefetch(source, block_size, stream, requests, start, stop, priority) < stop:
+                return
+            room -= max(stop - start, 0)
+
     def plan_neighbours(
         self, source: Source, block_size: int, offset: int, requests: list[Request]
     ) -> None:

@@ -84,7 +84,7 @@ class Observer(Protocol):
 class Source:
     """One version of one file. A block cannot be addressed without its version."""
 
-    __slots__ = ("counters", "file", "key", "retention", "size")
+    __slots__ = ("counters", "exact", "file", "key", "retention", "size")
 
     largest_request = BULK_REQUEST
 
@@ -102,6 +102,8 @@ class Source:
         self.size = size
         self.counters = counters
         self.retention = retention
+        self.exact = False
+        """Its readers want only their ranges, so as little as possible is fetched around them."""
 
     @property
     def concurrency(self) -> int:
@@ -143,7 +145,7 @@ class SourceWrapper(Source):
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.file, inner.key, inner.size, inner.counters, inner.retention)
-        self.inner = inner
+        self.inner, self.exact = inner, inner.exact
 
     @property
     def concurrency(self) -> int:

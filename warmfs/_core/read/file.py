@@ -5,17 +5,16 @@ import operator
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from warmfs._core.read.opening import Opening
-from warmfs._core.read.parquet import ColumnReadAhead, read_footer
+from warmfs._core.read.parquet import files as parquet
+from warmfs._core.read.parquet.footer import TAIL
 from warmfs._core.read.slices import RESTARTS, restarting
 from warmfs._core.read.verify import Verifier
 from warmfs._core.read.version import Version
 from warmfs._core.store import Store
 from warmfs.cache._policies.readahead import ReadAhead
-from warmfs.cache._source import Priority
 from warmfs.cache._stream import Stream
 from warmfs.errors import ChecksumError, FileChangedError
 from warmfs.plugins import FileStat
@@ -41,7 +40,7 @@ class Reader(io.BufferedIOBase):
     """
 
     __slots__ = (
-        "_blocks", "_buffer", "_buffer_start", "_columns", "_next", "_position", "_seen", "_size",
+        "_blocks", "_buffer", "_buffer_start", "_next", "_parquet", "_position", "_seen", "_size",
         "_stream", "_verifier", "_version",
     )  # fmt: skip
 
@@ -69,7 +68,7 @@ class Reader(io.BufferedIOBase):
         self.path = self.name = version.stat.path
         self._blocks = version.store.blocks
         self._verifier: Verifier | None = None
-        self._columns: ColumnReadAhead | None = None
+        self._parquet: parquet.ParquetReads | None = None
         self._buffer, self._buffer_start = b"", 0
         self._next = 0
         """Where the last read ended."""
@@ -135,7 +134,7 @@ class Reader(io.BufferedIOBase):
                     self._position = self._next = position + length
                     self._seen = True
                     return data
-            elif length <= _SMALL_READ:
+            elif length <= _SMALL_READ and not (self._parquet and self._parquet.exact):
                 data = self.read1(length)
                 return data + self.read(length - len(data)) if 0 < len(data) < length else data
         count = -1 if length is None else operator.index(length)
@@ -254,12 +253,17 @@ class Reader(io.BufferedIOBase):
         while True:
             version = self._version
             self._blocks = version.store.blocks
-            if position == 0:
-                self._verifier = version.verifier()
-            elif position != self._next and self._size > ColumnReadAhead.MIN_SIZE:
-                self._prefetch_columns(position, position + count)
+            jumps = position != self._next and self._size > parquet.MIN_SIZE
             try:
+                if position == 0:
+                    self._verifier, self._parquet = version.verifier(), None
+                elif jumps or (self._parquet and self._parquet.exact):
+                    self._parquet = reads = self._parquet or parquet.ParquetReads(version)
+                    reads.before_read(position, min(position + count, self._size), self._stream)
+                    version = reads.exact or version
                 result = read(version, position, extent, self._stream, self._verifier)
+                if jumps and self._parquet and position + TAIL <= self._size <= position + count:
+                    self._parquet.after_tail(_last_bytes(result, extent))
             except ChecksumError:
                 if position or restarts == RESTARTS:
                     raise
@@ -276,14 +280,14 @@ class Reader(io.BufferedIOBase):
                 return result
             restarts += 1
 
-    def _prefetch_columns(self, start: int, stop: int) -> None:
-        version, blocks = self._version, self._blocks
-        if self._columns is None:
-            footer = partial(read_footer, version)
-            self._columns = ColumnReadAhead(version.size, blocks.block_size, footer)
-        for ranges in self._columns.observe(start, stop):
-            if blocks.prefetch(version, ranges, Priority.READ_AHEAD, self._stream) < len(ranges):
-                return
+
+def _last_bytes(result: object, extent: object) -> bytes:
+    """Of what `Version.read` has returned, or `Version.read_into` has written."""
+    if isinstance(result, bytes):
+        return result[-TAIL:]
+    assert isinstance(result, int)
+    assert isinstance(extent, memoryview)
+    return bytes(extent[result - TAIL : result])
 
 
 def _open_for(stream: Stream, store: Store, path: str, revision: str | None) -> Version:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from warmfs._core.read.opening import MAX_FIRST_READ, Opening, open_version
+from warmfs._core.read.parquet.files import for_ranges
 from warmfs._core.read.version import Version
 from warmfs._core.store import Store
-from warmfs.cache._policies.ranges import merge
+from warmfs.cache._policies.ranges import merge, merge_touching
 from warmfs.cache._policies.readahead import largest_window
 from warmfs.cache._source import Priority, Range
 from warmfs.cache._stream import Stream
@@ -88,6 +89,7 @@ def try_slice(
             store.counters.bytes_served += len(data)
             return data
         start, stop = resolve(bounds, version.size)
+        version = for_ranges(version) if start else version
         return _read(version, start, stop, stream) if stop - start <= limit else None
     finally:
         stream.close()
@@ -101,7 +103,7 @@ def read_slices(
         return [read_slice(store, path, revision, slices[0])]
 
     def read() -> list[bytes]:
-        version = open_version(store, path, revision)
+        version = for_ranges(open_version(store, path, revision))
         ranges = [resolve(bounds, version.size) for bounds in slices]
         if store.blocks.enabled:
             found = {each: _read(version, *each) for each in prefetching(version, ranges)}
@@ -137,9 +139,10 @@ def prefetching(version: Version, ranges: Iterable[tuple[int, int]]) -> Iterator
     blocks, stream, ordered = version.store.blocks, Stream(), sorted(set(ranges))
     # In steps, so that a step which finds no room can be tried again when some has been read.
     step = largest_window(version.concurrency) // 2
+    merged = merge_touching(ordered) if version.exact else merge(ordered, blocks.block_size)
     waiting = [
         (offset, min(offset + step, stop))
-        for start, stop in merge(ordered, blocks.block_size)
+        for start, stop in merged
         for offset in range(start, stop, step)
     ][::-1]
     try:

@@ -30,6 +30,12 @@ class Version(Source):
         self.stat = stat
         self.revision = revision
 
+    def exactly(self) -> "Version":
+        """The same version, for a reader that will not want the bytes around its ranges."""
+        twin = Version(self.store, self.stat, self.revision, self.retention)
+        twin.exact = True
+        return twin
+
     def read(
         self, start: int, size: int, stream: Stream | None = None, verifier: Verifier | None = None
     ) -> bytes:

@@ -1,6 +1,6 @@
 """How ranges of a file are joined into requests, and how large those are."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _MIB = 1024 * 1024
 
@@ -26,11 +26,22 @@ def are_neighbours(stop: int, start: int, block_size: int) -> bool:
 
 def merge(ranges: Iterable[tuple[int, int]], block_size: int) -> list[tuple[int, int]]:
     """Join the neighbours among sorted ranges, and leave out the empty ones."""
+    return _merge(ranges, lambda stop, start: are_neighbours(stop, start, block_size))
+
+
+def merge_touching(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """As `merge`, without reading through any gap."""
+    return _merge(ranges, lambda stop, start: start <= stop)
+
+
+def _merge(
+    ranges: Iterable[tuple[int, int]], joins: Callable[[int, int], bool]
+) -> list[tuple[int, int]]:
     merged: list[tuple[int, int]] = []
     for start, stop in ranges:
         if start >= stop:
             continue
-        if merged and are_neighbours(merged[-1][1], start, block_size):
+        if merged and joins(merged[-1][1], start):
             merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
         else:
             merged.append((start, stop))

@@ -16,6 +16,11 @@ _MIN_READS = 3
 # Reads that stood alone before the next is expected to. It doubles whenever that proves wrong.
 _MIN_LONE_READS = 2
 
+# A reader that only moves forward, and skips more than this share, gets no bytes from the gaps.
+_MAX_SKIPPED = 0.2
+# Equal strides fetched ahead for each that has been read.
+_STRIDE_GAIN, _MAX_STRIDES = 2, 64
+
 _DENSE_FRACTION = 8
 _NEIGHBOURHOOD = 2 * _MIB
 
@@ -45,18 +50,71 @@ def neighbourhood(offset: int, cached: int, size: int) -> tuple[int, int] | None
     return start, min(start + _NEIGHBOURHOOD, size)
 
 
+class Strides:
+    """Follows a reader that takes stretches of a file, and skips forward between them."""
+
+    __slots__ = ("_equal", "_gaps", "_length", "_skipped", "_step", "_used", "start", "stop")
+
+    def __init__(self) -> None:
+        self.start = self.stop = 0
+        """The current stretch: reads with nothing between them."""
+        self._length = self._step = 0
+        """Of the stretch before: its length, and the distance from its start to this one's."""
+        self._equal = 0
+        """How many stretches in a row have had that length and step."""
+        self._gaps = self._used = self._skipped = 0
+        """Since the reader last moved back, or kept to a stretch for much longer."""
+
+    def observe(self, start: int, stop: int) -> None:
+        length, step = self.stop - self.start, start - self.start
+        if start == self.stop:
+            self.stop = stop
+            if stop - self.start <= _GAIN * self._length:
+                return
+        elif start > self.stop > 0:
+            self._equal = self._equal + 1 if (length, step) == (self._length, self._step) else 1
+            self._gaps, self._used = self._gaps + 1, self._used + length
+            self._skipped += start - self.stop
+            self._length, self._step, self.start, self.stop = length, step, start, stop
+            # Stretches of quite different lengths are a stream that seeks now and then.
+            if self._gaps < 2 or length * self._gaps <= 2 * self._used <= 4 * length * self._gaps:
+                return
+        else:
+            self.start, self.stop = start, stop
+        self._equal = self._gaps = self._used = self._skipped = 0
+
+    @property
+    def skips(self) -> bool:
+        """Whether the gaps are regular, and too large to read through."""
+        return self._gaps >= 2 and self._skipped > _MAX_SKIPPED * (self._used + self._skipped)
+
+    @property
+    def expected_stop(self) -> int:
+        """Where the current stretch ends, if it is as long as the last."""
+        return self.start + self._length
+
+    def upcoming(self) -> list[tuple[int, int]]:
+        """The stretches to come, if the last ones were all alike."""
+        if self._equal < 2 or not self.skips:
+            return []
+        count = min(self._equal * _STRIDE_GAIN, _MAX_STRIDES)
+        starts = range(self.start, self.start + (count + 1) * self._step, self._step)
+        return [(start, start + self._length) for start in starts]
+
+
 class ReadAhead:
     """Follows one run of nearby reads. It reads ahead while the run uses most of what it spans."""
 
     __slots__ = (
         "_block_size", "_credit", "_lone", "_lone_needed", "_reads", "_start", "_used", "end",
-        "window",
+        "strides", "window",
     )  # fmt: skip
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._start = self._used = self._reads = self._credit = self._lone = 0
         self._lone_needed = _MIN_LONE_READS
+        self.strides = Strides()
         self.end = 0
         """The furthest byte of the run."""
         self.window = 0
@@ -69,6 +127,7 @@ class ReadAhead:
 
     def observe(self, start: int, stop: int) -> None:
         """Record a read."""
+        self.strides.observe(start, stop)
         used = self._used + stop - start
         span = max(self.end, stop) - min(self._start, start)
         near = -2 * _SHORT_SEEK <= start - self.end <= _SHORT_SEEK
@@ -88,6 +147,8 @@ class ReadAhead:
             self._lone += self._reads == 1
             self._start, self.end, self._used, self._reads = start, stop, stop - start, 1
             self.window = 0
+        if self.strides.skips:
+            self.window = min(self.window, max(self.strides.expected_stop - stop, 0))
 
     @property
     def sequential(self) -> bool:
@@ -104,4 +165,6 @@ class ReadAhead:
             target = max(self._used * _GAIN, self._credit)
         else:
             return
+        if self.strides.skips:
+            limit = min(limit, max(self.strides.expected_stop - self.end, 0))
         self.window = min(target, limit)

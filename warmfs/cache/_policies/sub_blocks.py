@@ -1,16 +1,55 @@
-"""When a small read should fetch sub-blocks, a sixteenth of a block each, and not its whole block.
+"""When a read should fetch sub-blocks, usually a sixteenth of a block each, and not whole blocks.
 
 Moving a whole block adds a tenth to the time of a small cold read. That is repaid if the reader
 comes back to the block, and wasted if its reads are scattered thinly over a large file.
+
+An exact read, such as that of a Parquet column, gets sub-blocks of a size that suits its length.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
 _PER_BLOCK = 16
 _MIN_SIZE = 4096
 # A reader that turns out to want the whole file has then made one request in eight more than it
 # had to, and fetched one byte in 128 twice.
 _BLOCKS_PER_SUB_BLOCK = 8
+_MIN_EXACT_SIZE = 1024
+# Rounding an exact range out to its sub-blocks adds one of them on average, so at most a sixth.
+_MIN_PER_EXACT_READ = 6
+
+
+def exact_sizes(block_size: int) -> list[int]:
+    """The block size, and then ever smaller sizes of sub-blocks."""
+    sizes = [block_size]
+    while sizes[-1] // 4 >= _MIN_EXACT_SIZE:
+        sizes.append(sizes[-1] // 4)
+    return sizes
+
+
+def split_exact(
+    start: int, stop: int, cached: Mapping[int, Collection[int]]
+) -> Iterator[tuple[int, int, int]]:
+    """The start, stop and block size of each part of an exact read.
+
+    `cached` has the indexes that are here, for each of `exact_sizes`. What is missing of a long
+    read is one part, even if that fetches a few sub-blocks again.
+    """
+    while start < stop:
+        for size, indexes in cached.items():
+            end = start
+            while end < stop and end // size in indexes:
+                end += size - end % size
+            if end > start:
+                break
+        else:
+            fitting = (size for size in cached if size * _MIN_PER_EXACT_READ <= stop - start)
+            size, end = max(fitting, default=min(cached)), stop
+            for other, indexes in cached.items() if size < max(cached) else ():
+                later = range(start // other + 1, -(-end // other)) if indexes else ()
+                if other != size:
+                    end = next((index * other for index in later if index in indexes), end)
+        yield start, min(end, stop), size
+        start = end
 
 
 def sub_block_size(block_size: int) -> int:

@@ -1,0 +1,122 @@
+"""Which column chunks of one file are going to be read, judged from those that have been. No I/O.
+
+Each column is followed by itself, through all handles. So neither the order in which a library's
+threads take their turns matters, nor what other queries read at the same time.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+
+from warmfs._core.read.parquet.footer import Chunk, Footer
+from warmfs.cache._policies.ranges import merge_touching
+
+# Row groups fetched ahead for each that has been read. Whoever starts at the first one nearly
+# always goes on. Whoever starts elsewhere has a filter or a share of the file, and will stop.
+_GAIN_FROM_START = 4.0
+_GAIN = 0.25
+# A filter that keeps fewer of the row groups than this share is not followed.
+_DENSE = 0.75
+# For a reader that goes through a chunk in pieces, as a multiple of what it has read.
+_GAIN_IN_CHUNK = 8
+_MAX_AHEAD_BYTES, _MAX_AHEAD_GROUPS = 128 * 1024 * 1024, 256
+# Parsing so many takes about as long as the round trip that it may save.
+_CHUNKS_PER_READ = 2000
+
+
+class _Column:
+    __slots__ = ("first", "last", "read", "requested")
+
+    def __init__(self, group: int) -> None:
+        self.read: set[int] = set()
+        self.first = self.last = self.requested = group
+        """Row groups: the first and last that were read, and the last that was prefetched."""
+
+    def horizon(self) -> int:
+        """The last row group that should be on its way."""
+        count = len(self.read)
+        if count < 2 or count < _DENSE * (self.last - self.first + 1):
+            return -1
+        ahead = int(count * (_GAIN if self.first else _GAIN_FROM_START))
+        return self.last + min(ahead, _MAX_AHEAD_GROUPS)
+
+    def is_due(self, groups: int) -> bool:
+        """Whether half of its read-ahead has been used. Waiting for that makes larger requests."""
+        horizon = self.horizon()
+        return (
+            self.requested < min(horizon, groups - 1) and 2 * self.requested <= self.last + horizon
+        )
+
+
+class ColumnReadAhead:
+    """Threads may share it: a race costs a prediction. It raises what its footer does."""
+
+    def __init__(self, footer: Footer) -> None:
+        self._footer = footer
+        self._columns: dict[int, _Column] = {}
+
+    def observe(self, start: int, stop: int, prefetch: Callable[[list[Chunk]], int]) -> None:
+        """Record a read. `prefetch` returns how many of the ranges it has found room for."""
+        footer, touched = self._footer, set[int]()
+        if (first := footer.group_at(start, _CHUNKS_PER_READ)) is None:
+            return
+        for group in range(first, footer.count):
+            chunks = footer.chunks(group)
+            # A chunk counts when its first byte is read.
+            low, high = bisect_left(chunks, (start,)), bisect_left(chunks, (stop,))
+            for index in range(low, high):
+                column = self._columns.get(index)
+                if column is None or group in column.read:  # Another query has begun.
+                    column = self._columns[index] = _Column(group)
+                column.read.add(group)
+                column.first, column.last = min(column.first, group), max(column.last, group)
+            touched.update(range(low, high))
+            if stop <= chunks[-1][1]:
+                prefetch(self._within_group(group, start, stop))
+                break
+        self._prefetch_later_groups(touched, prefetch)
+
+    def _within_group(self, group: int, start: int, stop: int) -> list[Chunk]:
+        chunks = self._footer.chunks(group)
+        index = max(bisect_right(chunks, (stop,)) - 1, 0)
+        low, high = chunks[index]
+        if low < start and stop < high:
+            return [(start, min(high, stop + (stop - low) * _GAIN_IN_CHUNK))]
+        # Columns that are read one by one, in a row group that no other has foretold.
+        count = 0
+        while (column := self._columns.get(index - count)) and column.read == {group}:
+            count += 1
+        if stop != high or start < low:
+            return []
+        return merge_touching(chunks[index + 1 : index + 1 + int(count * _GAIN)])
+
+    def _prefetch_later_groups(
+        self, indexes: set[int], prefetch: Callable[[list[Chunk]], int]
+    ) -> None:
+        footer, wanted = self._footer, list[tuple[Chunk, int, _Column]]()
+        due = {index for index in indexes if self._columns[index].is_due(footer.count)}
+        if not due:
+            return
+        # The columns that keep step with these go along, so that neighbours share requests.
+        leader = self._columns[min(due)]
+        last, horizon = leader.last, min(leader.horizon(), footer.count - 1)
+        together = {
+            index: column
+            for index, column in list(self._columns.items())
+            if index in due or (0 <= last - column.last <= 1 and column.horizon() >= 0)
+        }
+        room = _MAX_AHEAD_BYTES // len(together)
+        for index, column in together.items():
+            size = 0
+            for group in range(column.requested + 1, horizon + 1):
+                low, high = chunk = footer.chunks(group)[index]
+                wanted.append((chunk, group, column))
+                if (size := size + high - low) > room:
+                    break
+        wanted.sort(key=lambda each: each[0])
+        ranges = merge_touching(
+            chunk for chunk, group, column in wanted if group not in column.read
+        )
+        count = prefetch(ranges) if ranges else 0
+        for (start, _), group, column in wanted:
+            if count == len(ranges) or start < ranges[count][0]:
+                column.requested = group
