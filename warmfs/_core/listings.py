@@ -3,14 +3,42 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
+from operator import attrgetter
 from pickle import PicklingError
 
-from warmfs._core.packing import PackedStats
+from warmfs._core.packing import PackedStats, packed
 from warmfs.cache._expiring import Entry, ExpiringCache
 from warmfs.plugins import FileStat, ListRequest
 
 # The objects behind a listing weigh about as much as this many keys.
 _MIN_WEIGHT = 4
+# Such details stay as they are.
+_UNPACKABLE = (PicklingError, TypeError, AttributeError)
+
+
+def sort_stats(stats: list[FileStat]) -> list[FileStat]:
+    """Sort in place by path, with a file before a directory of the same name."""
+    stats.sort(key=attrgetter("is_dir"))  # Two passes need no tuple for each key.
+    stats.sort(key=attrgetter("path"))
+    return stats
+
+
+def distinct(stats: list[FileStat]) -> list[FileStat]:
+    """Sorted, with only the last of those that repeat an entry."""
+    later = islice(sort_stats(stats), 1, None)
+    kept = [
+        a for a, b in zip(stats, later, strict=False) if a.path != b.path or a.is_dir != b.is_dir
+    ]
+    kept += stats[-1:]
+    return kept
+
+
+def compact(stats: list[FileStat]) -> list[FileStat]:
+    """The same stats, packed if they can be."""
+    with suppress(*_UNPACKABLE):
+        return packed(stats)
+    return stats
 
 
 class Listing:
@@ -32,7 +60,7 @@ class Listing:
         return max(len(self.paths), _MIN_WEIGHT)
 
     def pack(self) -> None:
-        with suppress(PicklingError, TypeError, AttributeError):  # Such details stay as they are.
+        with suppress(*_UNPACKABLE):
             self._stats = PackedStats(self._stats, self.paths)
 
     def stats(self) -> list[FileStat]:

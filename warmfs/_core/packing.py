@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import lru_cache
-from itertools import chain, cycle, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmfs.plugins import Checksum, FileStat
 
@@ -22,53 +21,69 @@ _all_fields, _row_fields = attrgetter(*_FIELDS), attrgetter(*_ROW_FIELDS)
 _set = object.__setattr__  # `FileStat` is frozen.
 
 
-class PackedStats(Sequence[FileStat]):
-    """Holds each stat's small fields as a pickle, its row, and its details in a compressed chunk.
+class _Chunk(NamedTuple):
+    rows: bytes
+    """A pickle of the stats' small fields."""
+    details: bytes
+    """A compressed pickle."""
+
+
+def packed(stats: Sequence[FileStat]) -> list[FileStat]:
+    """Equal stats that unpack their fields when those are read.
 
     Raises what `pickle` does if a backend has put more than data into `details`.
     """
+    result = list(stats)
+    loose = [index for index, stat in enumerate(stats) if type(stat) is not _LazyStat]
+    for start in range(0, len(loose), _CHUNK_KEYS):
+        indexes = loose[start : start + _CHUNK_KEYS]
+        some = [stats[index] for index in indexes]
+        rows = [(*_row_fields(s), *(s.checksum or ())) for s in some]
+        details = [s.details if type(s.details) is dict else dict(s.details) for s in some]
+        chunk = _Chunk(pickle.dumps(rows), zlib.compress(pickle.dumps(details), 1))
+        for position, (index, stat) in enumerate(zip(indexes, some, strict=True)):
+            result[index] = _lazy_stat(stat.path, stat.is_dir, chunk, position)
+    return result
 
-    __slots__ = ("_chunks", "_is_dir", "_paths", "_rows")
+
+class PackedStats(Sequence[FileStat]):
+    """As the result of `packed`, without an object for each stat."""
+
+    __slots__ = ("_chunks", "_is_dir", "_paths", "_positions")
 
     def __init__(self, stats: Sequence[FileStat], paths: list[str]) -> None:
         """`paths` are those of the stats. The list is kept, and not copied."""
-        details = [s.details if type(s.details) is dict else dict(s.details) for s in stats]
+        lazy = packed(stats)
         self._paths = paths
-        self._is_dir = [stat.is_dir for stat in stats]
-        self._rows = [pickle.dumps((*_row_fields(s), *(s.checksum or ()))) for s in stats]
-        self._chunks = [
-            zlib.compress(pickle.dumps(details[start : start + _CHUNK_KEYS]), 1)
-            for start in range(0, len(details), _CHUNK_KEYS)
-        ]
+        self._is_dir: list[bool] = list(map(attrgetter("is_dir"), lazy))
+        self._chunks: list[_Chunk] = list(map(attrgetter("_chunk"), lazy))
+        self._positions = bytes(map(attrgetter("_position"), lazy))
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def __getitem__(self, index: Any) -> Any:
-        packed = (self._rows[index], self._chunks[index // _CHUNK_KEYS], index % _CHUNK_KEYS)
-        return _lazy_stat(self._paths[index], self._is_dir[index], packed)
+        place = (self._chunks[index], self._positions[index])
+        return _lazy_stat(self._paths[index], self._is_dir[index], *place)
 
     def __iter__(self) -> Iterator[FileStat]:
-        chunks = chain.from_iterable(repeat(chunk, _CHUNK_KEYS) for chunk in self._chunks)
-        packed = zip(self._rows, chunks, cycle(range(_CHUNK_KEYS)), strict=False)
-        return map(_lazy_stat, self._paths, self._is_dir, packed)
+        return map(_lazy_stat, self._paths, self._is_dir, self._chunks, self._positions)
 
 
 class _LazyStat(FileStat):
     """Unpacks a field when it is first read, since most callers of a listing want only names."""
 
-    __slots__ = ("_packed",)
-    _packed: tuple[bytes, bytes, int]
-    """The row, the chunk, and the position in that chunk."""
+    __slots__ = ("_chunk", "_position")
+    _chunk: _Chunk
+    _position: int
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FIELDS:
             raise AttributeError(name)
-        row, chunk, position = self._packed
         if name == "details":
-            _set(self, name, _unpack_chunk(chunk)[position])
+            _set(self, name, _unpack_details(self._chunk.details)[self._position])
         else:
-            values = pickle.loads(row)
+            values = _unpack_rows(self._chunk.rows)[self._position]
             for field, value in zip(_ROW_FIELDS, values, strict=False):
                 _set(self, field, value)
             checksum = values[len(_ROW_FIELDS) :]
@@ -82,15 +97,22 @@ class _LazyStat(FileStat):
         return FileStat, _all_fields(self)
 
 
-def _lazy_stat(path: str, is_dir: bool, packed: tuple[bytes, bytes, int]) -> FileStat:
+def _lazy_stat(path: str, is_dir: bool, chunk: _Chunk, position: int) -> FileStat:
     stat = object.__new__(_LazyStat)
     _set(stat, "path", path)
     _set(stat, "is_dir", is_dir)
-    _set(stat, "_packed", packed)
+    _set(stat, "_chunk", chunk)
+    _set(stat, "_position", position)
     return stat
 
 
+@lru_cache(maxsize=64)  # Enough for a shuffled pass over a few thousand files.
+def _unpack_rows(rows: bytes) -> list[tuple[Any, ...]]:
+    unpacked: list[tuple[Any, ...]] = pickle.loads(rows)
+    return unpacked
+
+
 @lru_cache(maxsize=4)  # Keys are mostly asked about in order.
-def _unpack_chunk(chunk: bytes) -> list[dict[str, Any]]:
-    details: list[dict[str, Any]] = pickle.loads(zlib.decompress(chunk))
-    return details
+def _unpack_details(details: bytes) -> list[dict[str, Any]]:
+    unpacked: list[dict[str, Any]] = pickle.loads(zlib.decompress(details))
+    return unpacked

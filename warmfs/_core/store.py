@@ -7,28 +7,32 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 from warmfs._core import records
 from warmfs._core.appends import delayed_appends
 from warmfs._core.endpoint import endpoint_for
-from warmfs._core.listings import Listing
+from warmfs._core.listings import Listing, compact, distinct
+from warmfs._core.parallel_listing import in_parallel, one_by_one
 from warmfs._core.records import StatEntry
 from warmfs._core.requests.retry import CountingRetry
 from warmfs._core.runtime import Caches, runtime
 from warmfs._core.tree.paths import join
 from warmfs._observing.counting import Wait, waiting
 from warmfs._util.reentry import entry_point, is_reentered
+from warmfs._util.reentry import entry_point, is_reentered, outside_entry_point
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import Entry, generations
 from warmfs.cache._shared import SharedTier
 from warmfs.cache._source import Source
 from warmfs.errors import TransientError, UnsupportedError
 from warmfs.plugins import Backend, Capability, FileStat, ListRequest, Page, Retry
-from warmfs.plugins._pages import all_pages
 
 T = TypeVar("T")
+
+# A listing's later entries are packed as they arrive. That takes time, and saves much memory.
+_UNPACKED_ENTRIES = 10_000
 
 Suffices = Callable[[StatEntry], bool]
 """Whether a cached stat tells all that the caller needs."""
@@ -212,7 +216,7 @@ class Store:
     def begin_opening(self, path: str) -> Entry[StatEntry] | None:
         """Make others wait for a request that opens `path`. None if one is under way already.
 
-        `end_opening` must follow. Neither tells the shared tier.
+        `end_opening` must follow. Only the threads of this process wait.
         """
         key = (self.scope, path, "")
         return runtime.caches.stats.begin_flight(key, self._or_default(self.max_age))
@@ -224,7 +228,18 @@ class Store:
             self.counters.stat_misses += 1
             stats.put(flight, StatEntry(stat, asked, True))
             self._see(stat)
+            if shared := self.blocks.shared:
+                key = self._record_key(stat.path, None, self.identity)
+                self._publish(shared, key, stat.path, StatEntry(stat, asked, True))
         stats.land(flight)
+
+    def may_be_cached(self, path: str) -> bool:
+        """Whether this machine holds bytes of any version of a file, as far as it has a record."""
+        if self.blocks.table.keys_of(self.file_key(path)):
+            return True
+        shared = self.blocks.shared
+        earlier = self._get_record(shared, path, None) if shared else None
+        return earlier is not None and self._is_cached(earlier.stat)
 
     def recall(self, path: str, revision: str | None) -> StatEntry | None:
         """What this process knows of a path and may still believe. It never waits for I/O."""
@@ -299,16 +314,27 @@ class Store:
         return loaded or listing.stats()
 
     def pages(self, request: ListRequest) -> Iterator[Page]:
-        """The backend's own pages, uncached."""
+        """The backend's own pages, uncached, and one after another."""
         if request.limit is None:  # A check that a directory exists must not wait for its logs.
             delayed_appends.flush(self.endpoint, request.path, tree=True)
-        return self._pages(request, self.call)
+        return one_by_one(partial(self.call, self.backend.list), request)
 
-    def _pages(self, request: ListRequest, call: Callable[..., Page]) -> Iterator[Page]:
-        def fetch(token: str | None) -> Page:
-            return call(self.backend.list, replace(request, token=token))
+    def stream(self, request: ListRequest, ordered: bool = False) -> Iterator[list[FileStat]]:
+        """The backend's own entries, uncached, as their pages arrive. Many may be on their way.
 
-        return all_pages(fetch, request.path)
+        With `ordered`, a backend that lists in order keeps it from one page to the next. That takes
+        the memory of those that arrive early.
+        """
+        delayed_appends.flush(self.endpoint, request.path, tree=True)
+        return self._stream(request, compact if ordered else list, ordered)
+
+    def _stream(
+        self, request: ListRequest, keep: Callable[[list[FileStat]], list[FileStat]], ordered: bool
+    ) -> Iterator[list[FileStat]]:
+        if self.backend._lists_in_order(request.path):
+            return in_parallel(partial(self.request, self.backend.list), request, keep, ordered)
+        pages = one_by_one(partial(self.call, self.backend.list), request)
+        return (keep(list(page.entries)) for page in pages)
 
     def forget(self, path: str, revision: str | None = None) -> None:
         """Outdate what is known of a path and the directories above it, for every identity."""
@@ -381,13 +407,17 @@ class Store:
     ) -> Listing:
         """Ask the store. The caller gets the stats in `loaded`, and so need not unpack them."""
         caches, asked, start = runtime.caches, time.time(), join(request.path, request.prefix)
-        stats = {}
-        for page in self._pages(request, self.request):
+        found: list[FileStat] = []
+
+        def keep(entries: list[FileStat]) -> list[FileStat]:
             flight.progress += 1
-            for stat in page.entries:
-                if not request.prefix or stat.path.startswith(start):
-                    stats[stat.path, stat.is_dir] = stat
-        found = [stats[key] for key in sorted(stats)]
+            if request.prefix:
+                entries = [stat for stat in entries if stat.path.startswith(start)]
+            return compact(entries) if len(found) >= _UNPACKED_ENTRIES else entries
+
+        # It holds only the flight, which a re-entered call would find, and not wait for.
+        outside_entry_point(found.extend, chain.from_iterable(self._stream(request, keep, False)))
+        found = distinct(found)
         listing = Listing(found, asked)
         # Even a listing that will not be served again answers stats.
         max_age = self._or_default(self.max_age)

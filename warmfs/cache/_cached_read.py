@@ -140,11 +140,8 @@ class CachedRead:
             return None  # Fetching the whole block would repeat the part that has been read.
         loader.note_wait(stream, source)
         self._plan(requests, waiting=True)
-        small = self._range.stop - self._range.start <= size
-        if stream.read_ahead and stream.read_ahead.strides.skips:
+        if stream.skips:
             loader.plan_strides(source, size, stream, requests)
-        elif small and not (stream.window or source.exact) and source.retention is Retention.NORMAL:
-            loader.plan_neighbours(source, size, position, requests)
         block = loader.table.get(source.key, position // size)
         if block and block.request and block.request.stream is not stream:
             block.request.shared = True
@@ -158,11 +155,27 @@ class CachedRead:
         start(requests)
         if block is None:
             return self._read_without_room()
+        self._fetch_neighbours()
         if request is not None and not self._wait_for(request, block):
             return None
         # It is used from here, and not through the table, from which it may have been removed.
         self._loader.guard.run(self._use, block)
         return self._copy([block])
+
+    def _fetch_neighbours(self) -> None:
+        """For a small read that belongs to no pattern."""
+        loader, source, stream, size = self._loader, self._source, self._stream, self._block_size
+        if (
+            stream.window
+            or stream.skips
+            or source.exact
+            or source.retention is not Retention.NORMAL
+        ):
+            return
+        position, requests = self._position, list[Request]()
+        if self._range.stop - self._range.start <= size and not source.store_neighbours(position):
+            loader.guard.run(loader.plan_neighbours, source, size, position, requests)
+            start(requests)
 
     def _wait_for(self, request: Request, block: Block) -> bool:
         """Whether the block has arrived. Otherwise the reader should try again, or this raises."""

@@ -96,7 +96,10 @@ class Loader:
         cached = len(table.versions.get(source.key, ())) * block_size
         around = readahead.neighbourhood(offset, cached, source.size)
         # In a full cache they would be gone before their turn came.
-        if around and table.weight + STREAM_REQUEST <= table.max_bytes * FIRST_USE_SHARE:
+        if (
+            around
+            and table.weight + readahead.room_for(around) <= table.max_bytes * FIRST_USE_SHARE
+        ):
             # A stream of their own, since this reader's handle is often closed at once.
             size = request_size(source.size, block_size)
             self.claim(source, block_size, size, Stream(), requests, *around, Priority.READ_AHEAD)

@@ -137,6 +137,10 @@ class Source:
         """
         return part.start
 
+    def store_neighbours(self, offset: int) -> bool:
+        """A small read has missed here. False leaves the blocks around it to the caller's cache."""
+        return False
+
 
 class SourceWrapper(Source):
     """Forwards everything, so that a subclass need only say what it changes."""

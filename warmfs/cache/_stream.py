@@ -35,6 +35,11 @@ class Stream:
     def window(self) -> int:
         return self.read_ahead.window if self.read_ahead else 0
 
+    @property
+    def skips(self) -> bool:
+        """Whether its reader skips forward regularly."""
+        return self.read_ahead is not None and self.read_ahead.strides.skips
+
     def observe(self, start: int, stop: int) -> None:
         """Record a read that is about to begin."""
         if self._handle is not None and self._handle() is None:

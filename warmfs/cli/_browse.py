@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from stat import S_ISREG
@@ -37,16 +37,35 @@ def ls(
     failures, rows = Failures(), []
     for place in places(urls, options):
         with failures.reporting(), place.naming_errors():
-            rows += [_summary(place, entry) for entry in _listing(place, recursive)]
+            for entries in _pages(place, recursive):
+                if as_json or long:
+                    rows += [_summary(place, entry) for entry in entries]
+                else:
+                    say(*(_url(place, entry) for entry in entries))
     if as_json:
         say_json(rows)
     elif long and rows:
         say_table(map(_long_row, rows), "><<")
         sizes = [row["size"] for row in rows if row["type"] == "file"]
         say(f"{counted(len(sizes), 'file')}, {format_size(sum(sizes))}")
-    else:
-        say(*(row["url"] for row in rows))
     failures.finish()
+
+
+def _pages(place: Place, recursive: bool) -> Iterator[list[FileStat]]:
+    """A directory's entries as they arrive, and anything else at once."""
+    names, path = place.storage.names, place.path
+    pages = iter(()) if place.revision or place.is_pattern else names.iter_ls(path, recursive)
+    first = None
+    with suppress(PermissionError):  # It may be a file, which needs no right to list.
+        first = next(pages, None)
+    if first is None:
+        yield _listing(place, recursive)
+        return
+    with suppress(PermissionError):  # A grant on "d/*" does not cover the name "d".
+        if recursive and not place.location.slash and (file := names.find_file(path)):
+            first.insert(0, file)
+    yield first
+    yield from pages
 
 
 def _listing(place: Place, recursive: bool) -> list[FileStat]:
@@ -57,13 +76,18 @@ def _listing(place: Place, recursive: bool) -> list[FileStat]:
     return place.storage.names.ls(place.path, slash=place.location.slash)
 
 
+def _url(place: Place, entry: FileStat) -> str:
+    url = place.address(entry)
+    return url + "/" if entry.is_dir and not url.endswith("/") else url
+
+
 def _summary(place: Place, entry: FileStat) -> dict[str, Any]:
-    url, modified = place.address(entry), None
+    modified = None
     if entry.mtime_ns is not None:
         with suppress(ValueError, OverflowError, OSError):  # A year that has five digits.
             modified = datetime.fromtimestamp(entry.mtime_ns // 1000 / 1e6, UTC)
     return {
-        "url": url + "/" if entry.is_dir and not url.endswith("/") else url,
+        "url": _url(place, entry),
         "type": "directory" if entry.is_dir else "file",
         "size": None if entry.is_dir else entry.size,
         "modified": modified,

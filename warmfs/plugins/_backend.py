@@ -93,7 +93,7 @@ class ListRequest:
     _until: str = field(default="", repr=False)
     """A hint that no path after this one is wanted."""
     _brief: bool = field(default=False, repr=False)
-    """A hint that sizes, versions and checksums are enough."""
+    """Only the entries' sizes, versions and checksums will be looked at."""
 
 
 class Page(NamedTuple):

@@ -21,6 +21,7 @@ from warmfs._observing.counting import Wait, count_wait
 from warmfs._util.pool import Pool, Task
 from warmfs._util.reentry import calls, outside_entry_point
 from warmfs.cache._expiring import Entry
+from warmfs.cache._shared import Claim
 from warmfs.plugins import FileStat, ReadRequest
 from warmfs.plugins._backend import _ReadBatch
 
@@ -42,6 +43,8 @@ class _Read(NamedTuple):
     task: Task[Any]
     flight: Entry[StatEntry]
     asked: float
+    claim: Claim | None
+    """Makes the other processes of the shared tier wait."""
 
 
 class Batcher(Generic[R]):
@@ -76,7 +79,7 @@ class Batcher(Generic[R]):
         if store is not self._store or self._batch is None or calls.depth:
             return False
         blocks = store.blocks
-        if not blocks.enabled or blocks.shared or blocks.block_size > SMALL_FILE:
+        if not blocks.enabled or blocks.block_size > SMALL_FILE:
             return False
         throttled = store.scheduler.limiter.limit < INITIAL_LIMIT
         if throttled or blocks.table.keys_of(store.file_key(path)):
@@ -111,6 +114,10 @@ class Batcher(Generic[R]):
                 for request, stat, data in batch.collect() if running else ():
                     self._finish(store, running[request.path], stat, data)
                     del running[request.path]
+                    # The others wait their turn here, so this is their progress too.
+                    for read in running.values() if store.blocks.shared else ():
+                        if read.claim:
+                            read.claim.heartbeat()
         except Exception:
             _log.debug("a batch of small files failed", exc_info=True)
             self._other = math.inf
@@ -118,9 +125,8 @@ class Batcher(Generic[R]):
                 self._hand_back(self._queue.popleft()[1])
         finally:
             batch.close()
-            for task, flight, asked in running.values():
-                store.end_opening(flight, None, asked)
-                self._hand_back(task)
+            for read in running.values():
+                self._give_up(store, read)
 
     def _start(
         self, store: Store, batch: _ReadBatch, running: dict[str, _Read], path: str, task: Task[R]
@@ -132,16 +138,15 @@ class Batcher(Generic[R]):
         flight = None if is_large or path in running else store.begin_opening(path)
         if flight is None:
             return self._hand_back(task)
-        read = running[path] = _Read(task, flight, time.time())
+        claim = blocks.shared.claim_small(store.file_key(path)) if blocks.shared else None
+        running[path] = _Read(task, flight, time.time(), claim)
         # Another reader may have fetched it since it was offered.
-        cached = blocks.table.keys_of(store.file_key(path))
-        if not cached and batch.add(ReadRequest(path, 0, blocks.block_size)):
+        is_cold = (claim or not blocks.shared) and not store.may_be_cached(path)
+        if is_cold and batch.add(ReadRequest(path, 0, blocks.block_size)):
             store.counters.requests += 1
             store.counters.http_requests += 1
         else:
-            del running[path]
-            store.end_opening(flight, None, read.asked)
-            self._hand_back(task)
+            self._give_up(store, running.pop(path))
 
     def _finish(self, store: Store, read: _Read, stat: FileStat | None, data: bytes) -> None:
         counters, blocks = store.counters, store.blocks
@@ -151,10 +156,8 @@ class Batcher(Generic[R]):
             stat = None
         # The settings may have changed since the request was made.
         if stat and blocks.enabled and len(data) == min(stat.size, blocks.block_size):
-            version = Version(store, stat)
-            blocks.insert(version, data, None)
-            version.count_download(0, len(data))
-        store.end_opening(read.flight, stat, read.asked)
+            blocks.insert(Version(store, stat), data, None)
+        self._end(store, read, stat)
         if stat and whole:
             self._small += 1
             counters.opens += 1
@@ -165,6 +168,15 @@ class Batcher(Generic[R]):
         else:
             self._other += stat is None  # A large file is counted when it has been read.
             self._hand_back(read.task)
+
+    def _give_up(self, store: Store, read: _Read) -> None:
+        self._end(store, read, None)
+        self._hand_back(read.task)
+
+    def _end(self, store: Store, read: _Read, stat: FileStat | None) -> None:
+        store.end_opening(read.flight, stat, read.asked)
+        if read.claim:
+            read.claim.release()
 
     def _hand_back(self, task: Task[R]) -> None:
         outside_entry_point(self._pool.start, task.run)

@@ -7,9 +7,11 @@ directory to "p/" and to whatever lists.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from errno import ENOTDIR
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from warmfs._core.appends import delayed_appends
+from warmfs._core.listings import sort_stats
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import (
     Location,
@@ -133,6 +135,21 @@ class Namespace:
         stat = self.info(path, complete=True, slash=slash)
         return [] if stat.is_dir else [stat]
 
+    def iter_ls(self, path: str, recursive: bool) -> Iterator[list[FileStat]]:
+        """A directory's children, or the files at every depth, in order as their pages arrive.
+
+        It yields nothing for anything else, nor for a store that does not list in order.
+        """
+        if not self.store.backend._lists_in_order(path):
+            return
+        for entries in self.store.stream(ListRequest(path, recursive=recursive), ordered=True):
+            if recursive:
+                found = [stat for stat in entries if not stat.is_dir]
+            else:
+                found = self._children(path, entries, fresh=False)
+            if found:
+                yield sort_stats(found)
+
     def children(self, path: str, prefix: str = "") -> list[FileStat]:
         """A directory's children. Empty for a missing one, unless directories are real."""
         return self._children(path, self._list(path, prefix, False, False), False)
@@ -157,7 +174,7 @@ class Namespace:
             found = self._list(path, prefix, True, fresh)
             if self._folders and self.store.backend._has_folders:
                 found = self._add_folders(path, prefix, found)
-            return sorted(_with_implied(path, found, maxdepth, self._implied), key=_order)
+            return sort_stats(_with_implied(path, found, maxdepth, self._implied))
         found = self._list(path, prefix, False, fresh)
         level, depth = [stat for stat in found if stat.path != path], 1
 
@@ -329,9 +346,10 @@ class Namespace:
         return self.store.listing(ListRequest(path, prefix, recursive), fresh)
 
     def iter_entries(self, request: ListRequest) -> Iterator[FileStat]:
-        """The backend's own entries, unsorted and uncached, fetched a page at a time."""
-        for page in self.store.pages(request):
-            yield from page.entries
+        """The backend's own entries, unsorted and uncached, as their pages arrive."""
+        if request.limit is None:
+            return chain.from_iterable(self.store.stream(request))
+        return chain.from_iterable(page.entries for page in self.store.pages(request))
 
 
 def _with_implied(

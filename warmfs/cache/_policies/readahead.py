@@ -42,12 +42,19 @@ def whole_requests(horizon: int, end: int, size: int) -> int:
 def neighbourhood(offset: int, cached: int, size: int) -> tuple[int, int] | None:
     """The range worth fetching around a small read that missed, with `cached` of `size` bytes here.
 
-    Shuffled records that have covered this much of their file are going to cover the rest.
+    Shuffled records that have covered this much of their file are going to cover the rest. The
+    more they have covered, the wider the range.
     """
     if cached < max(size // _DENSE_FRACTION, _NEIGHBOURHOOD):
         return None
-    start = offset - offset % _NEIGHBOURHOOD
-    return start, min(start + _NEIGHBOURHOOD, size)
+    width = _NEIGHBOURHOOD * (16 if 2 * cached >= size else 4 if 4 * cached >= size else 1)
+    start = offset - offset % width
+    return start, min(start + width, size)
+
+
+def room_for(around: tuple[int, int]) -> int:
+    """The unused room that a cache needs for a neighbourhood to be worth fetching."""
+    return max(around[1] - around[0], STREAM_REQUEST)
 
 
 class Strides:

@@ -65,6 +65,10 @@ def find(quota: Quota, name: Name) -> int | None:
     return None
 
 
+def is_protected(quota: Quota, name: Name) -> bool:
+    return os.access(name.path(PROTECTED), os.F_OK, dir_fd=quota.folder.root)
+
+
 def write(
     quota: Quota, name: Name, data: memoryview, block_size: int, keep: bool, pool: int | None = None
 ) -> None:

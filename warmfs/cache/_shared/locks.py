@@ -79,6 +79,9 @@ class Claim:
         if self.tick != _now():
             self._locks._restamp(self)
 
+    def release(self) -> None:
+        self._locks._release(self)
+
 
 class Locks:
     """A process must have one of these for each usage file, and no other descriptor of it.
@@ -118,6 +121,18 @@ class Locks:
         """
         claim = Claim(self, first, first + count)
         return clean_up_after(lambda: work(self._acquire(claim)), partial(self._release, claim))
+
+    def take(self, first: int, count: int) -> Claim | None:
+        """Lock all these numbers, until the claim is released. None if any is taken."""
+        claim = Claim(self, first, first + count)
+        try:
+            if self._acquire(claim) is claim and claim.stop == first + count:
+                return claim
+        except BaseException:
+            self._release(claim)
+            raise
+        self._release(claim)
+        return None
 
     def _acquire(self, claim: Claim) -> Claim | Holder:
         try:

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.reentry import outside_entry_point
+from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._shared import files
 from warmfs.cache._shared.folder import Folder
 from warmfs.cache._shared.locks import LockingError, Locks
@@ -23,6 +24,7 @@ _MAX_RUN_BLOCKS = 8
 # A run is admitted and evicted whole, so several must fit in the twentieth of a full cache that
 # is left for probationary files.
 MIN_RUNS = 64
+_SAMPLES = 64
 
 _NOTHING = memoryview(bytearray())
 # Whether to look for a run, and where. Protected comes last too: the file may just have moved.
@@ -165,6 +167,27 @@ class BlockStore:
                 source.counters.bytes_served += size
                 return data
         return None
+
+    def estimate(self, source: Source) -> int:
+        """About how many of a version's bytes have been admitted, judged from a sample."""
+        count, quota = -(-source.size // self.block_size), self._quota
+        samples = {(2 * n + 1) * count // (2 * _SAMPLES) for n in range(_SAMPLES)}
+        runs = {index - index % self.run_blocks for index in samples}
+        runs = {
+            first for first in runs if files.is_protected(quota, self._name(source, first, True))
+        }
+        found = sum(
+            index - index % self.run_blocks in runs
+            or files.is_protected(quota, self._name(source, index, False))
+            for index in samples
+        )
+        return source.size * found // len(samples)
+
+    def has_unused_room(self, size: int) -> bool:
+        """Whether so many more bytes would be admitted without displacing any."""
+        with suppress(OSError):
+            return sum(self._quota.usage()) + size <= self._quota.budget() * FIRST_USE_SHARE
+        return False
 
     def takes_runs(self) -> bool:
         with suppress(OSError):

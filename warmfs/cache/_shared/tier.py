@@ -7,11 +7,14 @@ file and not to its version, so that the request that learns the version can hol
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from warmfs._observing import counting
 from warmfs._stats import Counters
+from warmfs._util.target import Target
 from warmfs.cache._policies.ranges import STREAM_REQUEST
+from warmfs.cache._policies.readahead import neighbourhood, room_for
 from warmfs.cache._shared import files
 from warmfs.cache._shared.locks import Claim, Holder, LockingError
 from warmfs.cache._shared.publisher import Publisher, give_back, take_buffer
@@ -64,6 +67,28 @@ class SharedSource(SourceWrapper):
             self.counters.hits += -(-reached // size) - index
         return reached
 
+    def store_neighbours(self, offset: int) -> bool:
+        # The folder's blocks count, whichever process fetched them. Counting takes system calls,
+        # which are left to another thread.
+        if neighbourhood(offset, self.size, self.size):
+            self.schedule(partial(self._tier.fill_around, self.inner, offset), Priority.READ_AHEAD)
+        return True
+
+
+class _NoReader:
+    """The receiver of blocks that only the folder gets."""
+
+    wanted = True
+
+    def __init__(self) -> None:
+        self.target = Target([(0, bytearray())])
+
+    def progressed(self) -> None:
+        pass
+
+    def on_cancel(self, wake: Callable[[], object]) -> None:
+        pass
+
 
 class SharedTier(BlockStore):
     """A block store with locks, so that no two processes download the same block."""
@@ -75,8 +100,31 @@ class SharedTier(BlockStore):
         nothing more is delivered. The reader will copy them from the folder, once instead of twice,
         and meanwhile this thread can download something else.
         """
-        size, target, waiting = self.block_size, receiver.target, priority is Priority.WAITING
-        index, last = target.filled // size, -(-target.stop // size)
+        target = receiver.target
+        self._fetch(source, target.filled, target.stop, receiver, priority is Priority.WAITING)
+
+    def fill_around(self, source: Source, offset: int) -> None:
+        """Bring the neighbours of a block into the folder, if its file is being read all over."""
+        size = self.block_size
+        # In a full cache they would be gone before their turn came.
+        if not self.has_unused_room(STREAM_REQUEST):
+            return
+        around = neighbourhood(offset, self.estimate(source), source.size)
+        if around is None or not self.has_unused_room(room_for(around)):
+            return
+        step, wanted = self.run_blocks * size, offset - offset % size
+        for start in range(around[0] - around[0] % step, around[1], step):
+            stop = min(start + step, source.size)
+            # The reader's own block is on its way.
+            for low, high in [(start, min(stop, wanted)), (max(start, wanted + size), stop)]:
+                if low < high:
+                    job = partial(self._fetch, source, low, high, _NoReader(), False)
+                    source.schedule(job, Priority.READ_AHEAD)
+
+    def _fetch(
+        self, source: Source, start: int, stop: int, receiver: Receiver, waiting: bool
+    ) -> None:
+        index, last = start // self.block_size, -(-stop // self.block_size)
         pause = _FIRST_POLL_SECONDS
 
         def take_present() -> int:
@@ -127,6 +175,17 @@ class SharedTier(BlockStore):
         while not (results := self._hold(file, _ASKING, 1, attempt)):
             pause = counting.waiting(counters or Counters(), counting.Wait.OTHER, _sleep, pause)
         return results[0]
+
+    def claim_small(self, file: str) -> Claim | None:
+        """As `exclusive` and `reserve` together for a file's first block, without waiting.
+
+        Returns None if the lock is not to be had. The caller must release it, and so must not be
+        a thread that handles signals.
+        """
+        try:
+            return self._locks().take(self._number(file, _ASKING), 2)
+        except LockingError:
+            return None
 
     def reserve(
         self, file: str, start: int, stop: int, likely: Source | None, request: Callable[[], T]

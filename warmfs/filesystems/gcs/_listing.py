@@ -3,7 +3,6 @@
 import errno
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client, Query
@@ -45,8 +44,6 @@ def list_page(client: Client, request: ListRequest) -> Page:
     entries, token = _objects(client, response, request.path, key + slash)
     if request._after:  # The offset is inclusive.
         entries = [stat for stat in entries if stat.path + "/" * stat.is_dir != request._after]
-    if request._brief:
-        entries = [replace(stat, details={}, partial=True) for stat in entries]
     return Page(entries, token)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from errno import EISDIR
+from itertools import groupby
 from typing import Any
 
 from warmfs._core.read.version import Version
@@ -304,10 +305,11 @@ class Listing(BaseFileSystem):
     _describe = staticmethod(describe)
 
     def _names_or_infos(self, found: Sequence[FileStat], detail: bool) -> Any:
+        if not detail:
+            return [path for path, _ in groupby(sorted(stat.path for stat in found))]
         # Where a file and a directory share a name, the file stands for it.
         named = {stat.path: stat for stat in reversed(found)}
-        paths = sorted(named)
-        return {path: self._describe(named[path]) for path in paths} if detail else paths
+        return {path: self._describe(named[path]) for path in sorted(named)}
 
     def _describe_version(self, version: Version) -> Info:
         return self._describe(self._completed(version.stat, version.revision))
