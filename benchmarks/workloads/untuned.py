@@ -101,6 +101,10 @@ def one_column(client: Any, job: Job, clock: Clock) -> list[Claim]:
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     )
     database.register_filesystem(Bucket(BUCKET, client.fs))
+    # These libraries import more at their first use, which must not be on the clock.
+    pyarrow.parquet.write_table(pyarrow.table({"c": [1]}), tiny := f"{job.scratch}/tiny.parquet")
+    dask.dataframe.read_parquet(tiny, ["c"]).compute()
+    database.sql(f"select c from '{tiny}'").df()
     claims = []
     for phase, read in [("pyarrow", with_pyarrow), ("DuckDB", with_duckdb), ("Dask", with_dask)]:
         warmfs.clear_cache()

@@ -10,8 +10,8 @@ from warmfs._core.runtime import runtime
 from warmfs.cache._source import Priority
 from warmfs.cache._stream import Stream
 
-MIN_SIZE = 1024 * 1024
-"""A smaller file arrives whole in less time than a further request takes."""
+MIN_SIZE = 256 * 1024
+"""A smaller file arrives whole with the request that opens it, at the default block size."""
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 # Most footers fit, so that one request brings the footer's length and the footer.
