@@ -1,6 +1,7 @@
 """What should be fast with default settings: later epochs, awkward Parquet, strides, listings."""
 
 import io
+import multiprocessing
 import os
 import time
 from typing import Any
@@ -32,6 +33,11 @@ class _Files:
         return claim(*self._job.data.spans[name], self._clients[os.getpid()].read(name))
 
 
+def _fill(job: Job) -> None:
+    client = connect(job)
+    client.fs.cat([client.path(name) for name in job.data.spans])
+
+
 def later_epochs(client: Any, job: Job, clock: Clock) -> list[Claim]:
     """The cache is filled off the clock, and then left until every version needs a check."""
     import warnings
@@ -44,7 +50,10 @@ def later_epochs(client: Any, job: Job, clock: Clock) -> list[Claim]:
         _Files(job), 32, True, num_workers=4, collate_fn=list, multiprocessing_context="fork"
     )
     if job.client != "local":
-        client.fs.cat([client.path(name) for name in job.data.spans])
+        # By another process, as after a first epoch. The workers' parent has read nothing.
+        filler = multiprocessing.get_context("fork").Process(target=_fill, args=[job])
+        filler.start()
+        filler.join()
         time.sleep(_STAT_MAX_AGE)
     claims = []
     for phase in ("all stale", "next epoch"):

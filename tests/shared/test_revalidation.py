@@ -234,6 +234,23 @@ def test_a_few_files_are_checked_singly(server, fs, later):
         assert epoch(server, fs, few) == {"stat": 3}
 
 
+def test_files_that_are_refreshed_one_by_one_are_checked_singly(server, fs, later):
+    epoch(server, fs)
+    server.clear_log()
+    for path in SHUFFLED[:20]:
+        fs.invalidate_cache(path)
+        assert fs.cat_file(path) == FILES[path]
+    assert [request.kind for request in server.requests] == ["stat"] * 20
+
+
+def test_a_filesystem_can_do_without(server, fs, gcs_options, later):
+    epoch(server, fs)
+    later(101)
+    epoch(server, fs, SHUFFLED[20:])
+    singly = warmfs.filesystem("gs", use_listings_cache=False, **gcs_options)
+    assert epoch(server, singly, SHUFFLED[:20]) == {"stat": 20}
+
+
 def test_listings_that_spare_no_checks_dwindle():
     planner, listings = policy.Planner(), 0
     for n in range(64_000):

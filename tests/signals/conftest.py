@@ -5,6 +5,7 @@ import pytest
 
 from tests.signals.operations import PART
 from tests.stores import stores  # noqa: F401
+from warmfs._core import listing_parts
 from warmfs._core.read import batch
 from warmfs.filesystems import _parts
 from warmfs.front import _reading
@@ -24,6 +25,11 @@ def early_batches(monkeypatch):
     monkeypatch.setattr(batch, "_TRIAL_FILES", 1)
     monkeypatch.setattr(batch, "_MAX_HANDED_BACK", 10)
     monkeypatch.setattr(_reading, "_IN_FLIGHT", 1)
+
+
+@pytest.fixture(autouse=True)
+def early_parallel_listings(monkeypatch):
+    monkeypatch.setattr(listing_parts, "MIN_ENTRIES", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,31 @@ import safetensors.numpy
 import warmfs
 from tests.support import KIB, MIB, content
 from warmfs._core.runtime import runtime
+from warmfs._util.reentry import entry_point
 from warmfs.cache import RamFileBlockCache
+from warmfs.plugins import ListRequest
 
 BLOCK, PART = 64 * KIB, 256 * KIB
 SMALL, LARGE = content(3000, 1), content(9 * BLOCK + 100, 2)
 PARTS = content(PART + 1000, 3)
 TENSORS = {f"layer{n}": np.frombuffer(content(BLOCK + 8, n), np.uint8) for n in range(3)}
 MANY = {f"many/{n}": content(500, n) for n in range(3)}
+CHUNKS = [(start, start + 5000) for start in range(4, 4 * BLOCK, BLOCK)]
+
+
+def parquet_file():
+    """One column in four row groups. Its footer has only the fields that say where they lie."""
+
+    def number(value):
+        value *= 2
+        return bytes([value & 127 | 128, value >> 7 & 127 | 128, value >> 14])
+
+    groups = (b"\x19\x1c\x3c\x76%b\x26%b\0\0\0" % (number(b - a), number(a)) for a, b in CHUNKS)
+    footer = b"\x49\x4c" + b"".join(groups) + b"\0"
+    return content(5 * BLOCK, 4) + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+
+
+TABLE = parquet_file()
 
 
 class Scene:
@@ -29,6 +47,7 @@ class Scene:
         warmfs.configure(shared_dir=str(folder / "shared"), **self.settings)
         model = safetensors.numpy.save(TENSORS)
         store.fill({"small": SMALL, "large": LARGE, "model.safetensors": model, **MANY})
+        store.put("table", TABLE)
         (folder / "source").write_bytes(SMALL)
         self.fs = store.fs
         self.uncached = warmfs.filesystem(store.scheme, cache=False, **store.options)
@@ -132,6 +151,29 @@ def ls(scene):
     assert scene.fs.cat_file(scene.store / "many/0") == MANY["many/0"]
 
 
+def check_by_listing(scene):
+    """What an open does once the stats of several cached files have expired."""
+    store, check = scene.fs._store, entry_point(runtime.caches.versions.check)
+    if store.backend._lists_in_order(scene.store / "small"):
+        for name in ["large", *MANY]:
+            found = check(store, scene.store / name, 5, 0)
+        assert found.stat.size == 500
+    assert scene.fs.cat_file(scene.store / "many/0") == MANY["many/0"]
+
+
+def long_listing(scene):
+    names = scene.fs._names
+    pages = names.store.stream(ListRequest(scene.store / "many", limit=1), ordered=True)
+    assert sorted(scene.store.relative([s.path for page in pages for s in page])) == [*MANY]
+
+
+def parquet_columns(scene):
+    with scene.fs.open(scene.store / "table") as file:
+        for start, stop in [(len(TABLE) - 8, len(TABLE)), *CHUNKS]:
+            file.seek(start)
+            assert file.read(stop - start) == TABLE[start:stop]
+
+
 def write_small(scene):
     scene.fs.pipe_file(scene.store / "out", SMALL)
     assert scene.store.get("out") == SMALL
@@ -219,7 +261,8 @@ def ram_cache(scene):
 
 READS = (
     read_small, read_large, read_again, read_into, stream, pread, cat_file, cat_many, cat_ranges,
-    cat_batch, iter_files, prefetch, load_checkpoint, info, ls, find,
+    cat_batch, iter_files, prefetch, load_checkpoint, info, ls, find, check_by_listing,
+    long_listing, parquet_columns,
 )  # fmt: skip
 WRITES = (write_small, write_parts, create, append, get, put, copy, move, rm, rm_tree)
 OTHERS = (configure, clear_cache, ram_cache)

@@ -258,14 +258,14 @@ class Store:
         if self.local or self.has_seen_change(path):
             return None
         since, moment = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)
-        found: StatEntry | None
+        found: StatEntry | None = None
         if cached := caches.stats.get((self.scope, path, ""), max_age, since):
             found = cached.value
         elif listed := caches.listings.find_file(
             self.scope, path, self.backend.root, max_age, since
         ):
             found = StatEntry(listed[1], listed[0].value.asked)
-        else:
+        elif self.listing_max_age != 0:
             found = caches.versions.recall(self, path, max_age, moment)
         if found is None and (shared := caches.blocks.shared):
             found = self._get_record(shared, path, None)
@@ -488,7 +488,7 @@ class Store:
         """The cached version of a file, if a listing shows that it is still current."""
         if not (self._is_cached(earlier.stat) if earlier else self.has_blocks(path)):
             return None
-        if not self.backend._lists_in_order(path):
+        if self.listing_max_age == 0 or not self.backend._lists_in_order(path):
             return None
         since = runtime.invalidations.of_file(self.endpoint, path, self._watches_siblings)[1]
         found = caches.versions.check(self, path, max_age, since)

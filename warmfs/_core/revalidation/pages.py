@@ -99,6 +99,8 @@ class VersionPages:
         self._read_ranges(lister.scope, bucket, planner)
         if found := self.recall(lister, path, max_age, since):
             return found
+        if time.time() - since < max_age:
+            return None  # Whatever has just outdated this file would outdate a page too.
         planner.note_check(path, time.time())
         give_up, tried = time.monotonic() + _WAIT_SECONDS, set()
         while (choice := planner.choose(path, time.time(), max_age)) and choice not in tried:
