@@ -114,6 +114,26 @@ def test_entries_that_are_packed_as_they_arrive_are_the_same(fs, monkeypatch):
     assert fs.find("bucket/d", detail=True) == plain
 
 
+def test_a_listing_too_long_to_cache_asks_for_names_only_if_they_are_enough(server, fs):
+    def listings():
+        return (
+            fs.find("bucket/d"),
+            fs.ls("bucket/d"),
+            fs.glob("bucket/d/**"),
+            [*fs.walk("bucket/d")],
+        )
+
+    names, details = listings(), fs.find("bucket/d", detail=True)
+    warmfs.configure(stat_max_entries=50)
+    server.clear_log()
+    assert listings() == names
+    asked = {request.query.get("fields", "").endswith("(name)") for request in server.requests}
+    assert (True in asked) == (fs._store.name != "s3")
+    assert fs.find("bucket/d", detail=True) == details
+    fs.find("bucket/d")
+    assert fs.size(PATHS[-1]) == len(PATHS[-1]) - len("bucket/")
+
+
 def test_the_error_of_any_part_is_raised(server, fs):
     server.inject(Fault(kind="list", skip=30, times=1, status=403))
     with pytest.raises(PermissionError):

@@ -41,14 +41,25 @@ def compact(stats: list[FileStat]) -> list[FileStat]:
     return stats
 
 
+def bare(stats: list[FileStat]) -> list[FileStat]:
+    """The same names, without what a backend may have told of its files all the same."""
+    no_details: dict[str, object] = {}
+    return [
+        FileStat(s.path, details=no_details, partial=True) if s.version and not s.is_dir else s
+        for s in stats
+    ]
+
+
 class Listing:
     """A directory's entries, sorted by path, with a file before a directory of the same name."""
 
-    __slots__ = ("_stats", "asked", "paths")
+    __slots__ = ("_stats", "asked", "names_only", "paths")
 
-    def __init__(self, stats: Sequence[FileStat], asked: float) -> None:
+    def __init__(self, stats: Sequence[FileStat], asked: float, names_only: bool = False) -> None:
         self.asked = asked
         """When the store was asked, by the wall clock."""
+        self.names_only = names_only
+        """Some entries have only `path` and `is_dir`. Such a listing is too long to be cached."""
         self.paths = [stat.path for stat in stats]
         self._stats = stats
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from warmfs._core import records
 from warmfs._core.appends import delayed_appends
 from warmfs._core.endpoint import endpoint_for
-from warmfs._core.listings import Listing, compact, distinct
+from warmfs._core.listings import Listing, bare, compact, distinct
 from warmfs._core.parallel_listing import in_parallel, one_by_one
 from warmfs._core.records import StatEntry
 from warmfs._core.requests.retry import CountingRetry
@@ -298,19 +298,35 @@ class Store:
         )
 
     @entry_point
-    def listing(self, request: ListRequest, fresh: bool = False) -> list[FileStat]:
-        """All pages, sorted. One that is `fresh` or has a prefix always comes from the store."""
+    def listing(
+        self, request: ListRequest, fresh: bool = False, names_only: bool = False
+    ) -> list[FileStat]:
+        """All pages, sorted. One that is `fresh` or has a prefix always comes from the store.
+
+        With `names_only`, the entries of one that is too long to cache may tell nothing else.
+        """
         delayed_appends.flush(self.endpoint, request.path, tree=True)
         listings = runtime.caches.listings
         key = listings.key_for(self.scope, request)
         max_age = 0 if fresh or request.prefix else self._or_default(self.listing_max_age)
         since = runtime.invalidations.of_directory(self.endpoint, request.path)[0]
         loaded: list[FileStat] = []
-        # `bool` passes over an empty listing. It may mean absence, which is never cached.
+
+        def suffices(listing: Listing) -> bool:
+            # An empty one may mean absence, which is never cached.
+            return bool(listing) and (names_only or not listing.names_only)
+
         listing = listings.fetch(
-            key, max_age, since, self._timeout, bool, self._load_listing, request, loaded,
-            counters=self.counters,
-        )  # fmt: skip
+            key,
+            max_age,
+            since,
+            self._timeout,
+            suffices,
+            self._load_listing,
+            request,
+            loaded,
+            names_only,
+        )
         return loaded or listing.stats()
 
     def pages(self, request: ListRequest) -> Iterator[Page]:
@@ -326,14 +342,18 @@ class Store:
         the memory of those that arrive early.
         """
         delayed_appends.flush(self.endpoint, request.path, tree=True)
-        return self._stream(request, compact if ordered else list, ordered)
+        return self._stream(self.backend.list, request, compact if ordered else list, ordered)
 
     def _stream(
-        self, request: ListRequest, keep: Callable[[list[FileStat]], list[FileStat]], ordered: bool
+        self,
+        fetch: Callable[[ListRequest], Page],
+        request: ListRequest,
+        keep: Callable[[list[FileStat]], list[FileStat]],
+        ordered: bool,
     ) -> Iterator[list[FileStat]]:
         if self.backend._lists_in_order(request.path):
-            return in_parallel(partial(self.request, self.backend.list), request, keep, ordered)
-        pages = one_by_one(partial(self.call, self.backend.list), request)
+            return in_parallel(partial(self.request, fetch), request, keep, ordered)
+        pages = one_by_one(partial(self.call, fetch), request)
         return (keep(list(page.entries)) for page in pages)
 
     def forget(self, path: str, revision: str | None = None) -> None:
@@ -403,26 +423,35 @@ class Store:
         return StatEntry(found[1], found[0].value.asked) if found else None
 
     def _load_listing(
-        self, flight: Entry[Listing], request: ListRequest, loaded: list[FileStat]
+        self, flight: Entry[Listing], request: ListRequest, loaded: list[FileStat], names_only: bool
     ) -> Listing:
         """Ask the store. The caller gets the stats in `loaded`, and so need not unpack them."""
         caches, asked, start = runtime.caches, time.time(), join(request.path, request.prefix)
         found: list[FileStat] = []
 
+        def wants_names() -> bool:
+            return names_only and len(found) > caches.listings.max_weight
+
+        def fetch(page: ListRequest) -> Page:
+            return self.backend.list(replace(page, _needs="names") if wants_names() else page)
+
         def keep(entries: list[FileStat]) -> list[FileStat]:
             flight.progress += 1
             if request.prefix:
                 entries = [stat for stat in entries if stat.path.startswith(start)]
+            if wants_names():
+                return bare(entries)
             return compact(entries) if len(found) >= _UNPACKED_ENTRIES else entries
 
         # It holds only the flight, which a re-entered call would find, and not wait for.
-        outside_entry_point(found.extend, chain.from_iterable(self._stream(request, keep, False)))
-        found = distinct(found)
-        listing = Listing(found, asked)
+        pages = self._stream(fetch, request, keep, ordered=False)
+        outside_entry_point(found.extend, chain.from_iterable(pages))
+        is_bare, weight, found[:] = wants_names(), len(found), distinct(found)
+        listing = Listing(found, asked, is_bare)
         # Even a listing that will not be served again answers stats.
         max_age = self._or_default(self.max_age)
         flight.lifetime = max(max_age, self._or_default(self.listing_max_age))
-        flight.weight = listing.weight
+        flight.weight = weight if is_bare else listing.weight
         if flight.lifetime and flight.weight <= caches.listings.max_weight:
             listing.pack()
         if max_age:  # Older stats are looked at first, and would hide what the listing says.

@@ -92,8 +92,8 @@ class ListRequest:
     """Start after this path. Only for a backend that `_lists_in_order`, as are the next two."""
     _until: str = field(default="", repr=False)
     """A hint that no path after this one is wanted."""
-    _brief: bool = field(default=False, repr=False)
-    """Only the entries' sizes, versions and checksums will be looked at."""
+    _needs: Literal["all", "versions", "names"] = field(default="all", repr=False)
+    """What will be looked at. "versions" is with sizes and checksums, and "names" with `is_dir`."""
 
 
 class Page(NamedTuple):

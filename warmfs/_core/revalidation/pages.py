@@ -173,7 +173,7 @@ class VersionPages:
         if known and since < known.asked <= asked and self._files(scope, known, max_age):
             return
         right_to_read = _threads.submit(partial(lister.request, lister.backend.stat, path))
-        request = ListRequest(folder, recursive=True, _after=after, _brief=True)
+        request = ListRequest(folder, recursive=True, _after=after, _needs="versions")
         page = lister.request(lister.backend.list, request)
         right_to_read.run()
         right_to_read.result()

@@ -57,9 +57,9 @@ def _order(stat: FileStat) -> tuple[str, bool]:
 class Namespace:
     """Answers questions about the names in a store. It changes nothing."""
 
-    def __init__(self, store: Store, folders: bool = False) -> None:
+    def __init__(self, store: Store, folders: bool = False, names_only: bool = False) -> None:
         self.store = store
-        self._folders = folders
+        self._folders, self._names_only = folders, names_only
         self.real_directories = Capability.DIRECTORIES in store.capabilities
 
     def with_folders(self) -> Self:
@@ -67,7 +67,12 @@ class Namespace:
 
         It may take a request to learn that a bucket has none, so plain listings go without.
         """
-        return type(self)(self.store, folders=True)
+        return type(self)(self.store, True, self._names_only)
+
+    def names_only(self) -> Self:
+        """For a caller that looks only at `path` and `is_dir`, which speeds up a huge listing."""
+        # Where directories are real, recursion needs to know of links too.
+        return type(self)(self.store, self._folders, not self.real_directories)
 
     def info(
         self, path: str, revision: str | None = None, complete: bool = False, slash: bool = False
@@ -343,7 +348,7 @@ class Namespace:
             path, entries = nameless, self._list(nameless, "", False, fresh)
 
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
-        return self.store.listing(ListRequest(path, prefix, recursive), fresh)
+        return self.store.listing(ListRequest(path, prefix, recursive), fresh, self._names_only)
 
     def iter_entries(self, request: ListRequest) -> Iterator[FileStat]:
         """The backend's own entries, unsorted and uncached, as their pages arrive."""

@@ -22,7 +22,12 @@ from warmfs.plugins._pages import all_entries
 _LARGEST_PAGE = 1000
 # The empty folders of a hierarchical bucket show only on request.
 _ONE_LEVEL = {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
-_BRIEF = "kind,nextPageToken,prefixes,items(name,size,generation,crc32c,storageClass,timeFinalized)"
+_PAGE_FIELDS = "kind,nextPageToken,prefixes"
+_FIELDS = {
+    "all": None,
+    "versions": f"{_PAGE_FIELDS},items(name,size,generation,crc32c,storageClass,timeFinalized)",
+    "names": f"{_PAGE_FIELDS},items(name)",
+}
 
 
 def list_page(client: Client, request: ListRequest) -> Page:
@@ -37,11 +42,12 @@ def list_page(client: Client, request: ListRequest) -> Page:
     query["prefix"] = key + slash + request.prefix or None
     query["startOffset"] = split(request._after)[1] or None
     query["endOffset"] = f"{split(request._until)[1]}!" if request._until else None  # Exclusive.
-    query["fields"] = _BRIEF if request._brief else None
+    query["fields"] = _FIELDS[request._needs]
     response = _ask(client, request.path, query if request.recursive else query | _ONE_LEVEL)
     if response.status == 404 and request.token is None:
         return Page([])
-    entries, token = _objects(client, response, request.path, key + slash)
+    parse = _names if request._needs == "names" else _objects
+    entries, token = parse(client, response, request.path, key + slash)
     if request._after:  # The offset is inclusive.
         entries = [stat for stat in entries if stat.path + "/" * stat.is_dir != request._after]
     return Page(entries, token)
@@ -142,6 +148,19 @@ def _objects(
             item["IsLatest"] = not item.get("timeDeleted")
         entries.append(object_stat(f"{bucket}/{item['name']}", item))
     return Page(entries + directories(bucket, prefixes), token)
+
+
+def _names(client: Client, response: Response, path: str, within: str) -> Page:
+    bucket, no_details = split(path)[0], dict[str, object]()
+    items, prefixes, token = parse_page(client, response, path, "storage#objects", within)
+    names = [item["name"] for item in items]
+    files = [
+        FileStat(f"{bucket}/{name}", details=no_details, partial=True)
+        for name in names
+        if name[-1] != "/"
+    ]
+    markers = [name for name in names if name[-1] == "/"]
+    return Page(files + directories(bucket, prefixes + markers), token)
 
 
 def _list_buckets(client: Client, request: ListRequest, query: Query) -> Page:

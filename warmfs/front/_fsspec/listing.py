@@ -160,6 +160,7 @@ class Listing(BaseFileSystem):
             found = self._kept_versions().find(top.literal, maxdepth, prefix)
         else:
             names = self._names.with_folders() if withdirs else self._names
+            names = names if detail else names.names_only()
             found = names.find(top.literal, maxdepth, prefix, top.slash, refresh)
             if detail:
                 found = [self._completed(s) if s.path == top.literal else s for s in found]
@@ -183,6 +184,7 @@ class Listing(BaseFileSystem):
             found = self._kept_versions().glob(pattern, maxdepth)
         elif revision is None and has_wildcard(pattern):
             names = self._names.with_folders() if slash else self._names
+            names = names if detail else names.names_only()
             found = names.glob(pattern, maxdepth, slash, refresh)
             if detail:
                 root = parent(literal_prefix(pattern))
@@ -290,7 +292,8 @@ class Listing(BaseFileSystem):
         if options.get("versions"):
             return self._kept_versions().ls(path, prefix)[:limit]
         found = _first_children(self._names, path, prefix, limit) if limit else []
-        found = (found or self._names.ls(path, prefix, bool(options.get("refresh")), slash))[:limit]
+        names = self._names if detail else self._names.names_only()
+        found = (found or names.ls(path, prefix, bool(options.get("refresh")), slash))[:limit]
         return self._in_detail(path, found, False) if detail else found
 
     def _kept_versions(self) -> KeptVersions:
