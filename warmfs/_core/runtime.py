@@ -14,8 +14,8 @@ from warmfs._core.changed_paths import ChangedPaths
 from warmfs._core.invalidations import Invalidations
 from warmfs._core.listings import ListingCache
 from warmfs._core.made_directories import MadeDirectories
-from warmfs._observing.recorder import recorder
 from warmfs._core.revalidation.pages import VersionPages
+from warmfs._observing.recorder import recorder
 from warmfs._settings import MIB, Settings
 from warmfs._stats import Counters, Stats
 from warmfs._util.reentry import entry_point, is_reentered

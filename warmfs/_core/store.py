@@ -20,7 +20,6 @@ from warmfs._core.requests.retry import CountingRetry
 from warmfs._core.runtime import Caches, runtime
 from warmfs._core.tree.paths import join
 from warmfs._observing.counting import Wait, waiting
-from warmfs._util.reentry import entry_point, is_reentered
 from warmfs._util.reentry import entry_point, is_reentered, outside_entry_point
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._expiring import Entry, generations
@@ -210,6 +209,7 @@ class Store:
         loaded: StatEntry = caches.stats.fetch(
             key, max_age, since, self._timeout, suffices,
             self._load_stat, caches, path, revision, suffices, ask, opening, must_ask,
+            counters=self.counters,
         )  # fmt: skip
         return loaded.stat
 
@@ -274,6 +274,7 @@ class Store:
         if found is None or (result := read(found.stat)) is None:
             return None
         self.counters.stat_hits += 1
+        self.counters.opens += 1
         self._see(found.stat)
         return result
 
@@ -326,6 +327,7 @@ class Store:
             request,
             loaded,
             names_only,
+            counters=self.counters,
         )
         return loaded or listing.stats()
 
@@ -342,18 +344,20 @@ class Store:
         the memory of those that arrive early.
         """
         delayed_appends.flush(self.endpoint, request.path, tree=True)
-        return self._stream(self.backend.list, request, compact if ordered else list, ordered)
+        return self._stream(lambda page: page, request, compact if ordered else list, ordered)
 
     def _stream(
         self,
-        fetch: Callable[[ListRequest], Page],
+        adjust: Callable[[ListRequest], ListRequest],
         request: ListRequest,
         keep: Callable[[list[FileStat]], list[FileStat]],
         ordered: bool,
     ) -> Iterator[list[FileStat]]:
         if self.backend._lists_in_order(request.path):
-            return in_parallel(partial(self.request, fetch), request, keep, ordered)
-        pages = one_by_one(partial(self.call, fetch), request)
+            return in_parallel(
+                lambda page: self.request(self.backend.list, adjust(page)), request, keep, ordered
+            )
+        pages = one_by_one(lambda page: self.call(self.backend.list, adjust(page)), request)
         return (keep(list(page.entries)) for page in pages)
 
     def forget(self, path: str, revision: str | None = None) -> None:
@@ -432,8 +436,8 @@ class Store:
         def wants_names() -> bool:
             return names_only and len(found) > caches.listings.max_weight
 
-        def fetch(page: ListRequest) -> Page:
-            return self.backend.list(replace(page, _needs="names") if wants_names() else page)
+        def adjust(page: ListRequest) -> ListRequest:
+            return replace(page, _needs="names") if wants_names() else page
 
         def keep(entries: list[FileStat]) -> list[FileStat]:
             flight.progress += 1
@@ -444,7 +448,7 @@ class Store:
             return compact(entries) if len(found) >= _UNPACKED_ENTRIES else entries
 
         # It holds only the flight, which a re-entered call would find, and not wait for.
-        pages = self._stream(fetch, request, keep, ordered=False)
+        pages = self._stream(adjust, request, keep, ordered=False)
         outside_entry_point(found.extend, chain.from_iterable(pages))
         is_bare, weight, found[:] = wants_names(), len(found), distinct(found)
         listing = Listing(found, asked, is_bare)
@@ -505,7 +509,9 @@ class Store:
             entry = accept(self._check_by_listing(caches, path, max_age, earlier))
         if not entry and shared and max_age and not must_ask:
             # One process asks the store, and the others then find its record.
-            entry = shared.exclusive(self.file_key(path), lambda: recorded() or asked())
+            entry = shared.exclusive(
+                self.file_key(path), lambda: recorded() or asked(), self.counters
+            )
         entry = entry or asked()
         if not revision:
             self._see(entry.stat)

@@ -156,7 +156,9 @@ class Batcher(Generic[R]):
             stat = None
         # The settings may have changed since the request was made.
         if stat and blocks.enabled and len(data) == min(stat.size, blocks.block_size):
-            blocks.insert(Version(store, stat), data, None)
+            version = Version(store, stat)
+            blocks.insert(version, data, None)
+            version.count_download(0, len(data))
         self._end(store, read, stat)
         if stat and whole:
             self._small += 1
