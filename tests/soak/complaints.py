@@ -35,3 +35,4 @@ def report_complaints(journal, signals):
     warnings.showwarning = lambda message, *rest: report(message)
     warnings.filterwarnings("ignore", ".* was never (closed|committed)")
     warnings.filterwarnings("ignore", ".* use of fork", DeprecationWarning)
+    warnings.filterwarnings("ignore", "the shared cache is too small")  # It is so on purpose.
