@@ -1,8 +1,8 @@
 import pytest
 
 from warmfs._util.extension import transport_problem
-from warmfs.filesystems._http import connection, transport
-from warmfs.filesystems._http.pool import ConnectionPool
+from warmfs.plugins._http import connection, transport
+from warmfs.plugins._http.pool import ConnectionPool
 
 
 @pytest.fixture(params=["native", "pycurl"])

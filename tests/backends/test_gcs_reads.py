@@ -24,9 +24,9 @@ from tests.backends.gcs_support import (
 )
 from warmfs._util.checksums import crc32c
 from warmfs.errors import FileChangedError, TransientError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._resources import download_stat, object_stat
 from warmfs.plugins import ListRequest, WriteRequest
+from warmfs.plugins._http import Response
 from warmfs.testing import Fault, GCSServer
 from warmfs.testing._server import _downloads, _routes
 from warmfs.testing._server._messages import Reply

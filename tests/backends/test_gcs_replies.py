@@ -10,9 +10,9 @@ import pytest
 
 from tests.backends.gcs_support import MIB, connect, kinds, listing, read, write
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs import _changes
 from warmfs.plugins import ListRequest, Page, Retry, WriteRequest
+from warmfs.plugins._http import Response
 from warmfs.plugins._pages import all_entries
 from warmfs.testing import Fault, GCSServer
 from warmfs.testing._server import _service

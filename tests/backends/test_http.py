@@ -13,8 +13,8 @@ import trustme
 
 from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from warmfs.errors import FileChangedError, TransientError
-from warmfs.filesystems._http import Transport, trust
 from warmfs.plugins import FileStat, ReadRequest
+from warmfs.plugins._http import Transport, trust
 from warmfs.testing import Fault, GCSServer, Link
 
 DATA = noise(MIB)

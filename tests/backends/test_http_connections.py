@@ -16,9 +16,9 @@ from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from tests.support import eventually, in_threads
 from warmfs._util.reentry import entry_point
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Transport, exchange
-from warmfs.filesystems._http import pool as pool_module
 from warmfs.plugins import Retry, _retry
+from warmfs.plugins._http import Transport, exchange
+from warmfs.plugins._http import pool as pool_module
 from warmfs.testing import Fault
 
 pytestmark = pytest.mark.usefixtures("pool")

@@ -9,8 +9,8 @@ import pytest
 
 from tests.backends.gcs_support import MIB, noise
 from warmfs._util.checksums import CRCS
-from warmfs.filesystems import _parts
-from warmfs.filesystems._parts import PartWriter, part_size
+from warmfs.plugins import _parts
+from warmfs.plugins._parts import PartWriter, part_size
 
 UNIT = 512 * 1024
 

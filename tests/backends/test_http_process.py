@@ -124,7 +124,7 @@ def test_fifty_hosts_and_128_threads_within_256_descriptors(server):
     script = """
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-from warmfs.filesystems._http import Transport
+from warmfs.plugins._http import Transport
 transport, results = Transport(), []
 def work(number):
     for turn in range(3):  # libcurl maps *.localhost to loopback.
@@ -142,7 +142,7 @@ print(results == [b"data"] * 384, len([open(os.devnull) for _ in range(110)]))
 def test_a_lack_of_descriptors_is_survived_or_named(server):
     script = """
 import contextlib, errno, resource
-from warmfs.filesystems._http import Transport, pool
+from warmfs.plugins._http import Transport, pool
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 transport, hoard, results = Transport(), [], []
 transport.route(url := f"{sys.argv[1]}/bucket/k")

@@ -10,8 +10,8 @@ from requests.utils import get_environ_proxies as requests_proxies
 from requests.utils import select_proxy
 
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Transport
-from warmfs.filesystems._http.proxies import find_proxy
+from warmfs.plugins._http import Transport
+from warmfs.plugins._http.proxies import find_proxy
 from warmfs.testing import GCSServer
 
 PROXY = "http://127.0.0.1:9"

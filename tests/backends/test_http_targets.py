@@ -9,7 +9,7 @@ from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from tests.support import eventually
 from warmfs._util.target import Target
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import connection, exchange, transport
+from warmfs.plugins._http import connection, exchange, transport
 from warmfs.testing import Fault, GCSServer
 
 pytestmark = pytest.mark.usefixtures("pool")

@@ -11,11 +11,11 @@ from tests.backends import test_s3_writes as s3
 from tests.backends.gcs_support import MIB, connect, kinds, noise, write
 from tests.s3_server import S3Server
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Transport, liveness, transport
-from warmfs.filesystems._http.liveness import LivenessProbe
 from warmfs.filesystems.gcs import _multipart
 from warmfs.filesystems.s3 import _changes
 from warmfs.plugins import Retry, WriteRequest, _retry
+from warmfs.plugins._http import Transport, liveness, transport
+from warmfs.plugins._http.liveness import LivenessProbe
 from warmfs.testing import Fault
 
 LARGE = noise(8 * MIB + 1)

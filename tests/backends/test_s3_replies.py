@@ -10,8 +10,8 @@ from tests.backends.test_s3 import read
 from tests.backends.test_s3_writes import LARGE, commits, connect, put
 from tests.s3_server import S3Server
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response
 from warmfs.plugins import ListRequest, Retry, WriteRequest
+from warmfs.plugins._http import Response
 
 PAGE = b"<!DOCTYPE html><html><body>Please log in<br></body></html>"
 

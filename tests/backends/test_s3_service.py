@@ -16,12 +16,11 @@ from tests.backends.test_s3_writes import LARGE, commits, connect, put, sizes
 from tests.s3_server import S3Server
 from tests.support import content
 from warmfs.errors import ChecksumError, TransientError
-from warmfs.filesystems import _parts
-from warmfs.filesystems._parts import BUFFER_SIZE
 from warmfs.filesystems.s3 import _changes, _upload
 from warmfs.filesystems.s3._backend import S3Backend
 from warmfs.filesystems.s3._objects import encode_crc
-from warmfs.plugins import ListRequest, WriteRequest
+from warmfs.plugins import ListRequest, WriteRequest, _parts
+from warmfs.plugins._parts import BUFFER_SIZE
 
 
 @pytest.fixture

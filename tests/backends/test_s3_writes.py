@@ -8,10 +8,10 @@ import pytest
 
 from tests.s3_server import S3Server
 from warmfs.errors import FileChangedError, UnsupportedError
-from warmfs.filesystems._parts import BUFFER_SIZE
 from warmfs.filesystems.s3 import _changes, _upload
 from warmfs.filesystems.s3._backend import S3Backend
 from warmfs.plugins import Retry, WriteRequest
+from warmfs.plugins._parts import BUFFER_SIZE
 
 LARGE = random.Random(0).randbytes(BUFFER_SIZE + 1000)
 sizes = pytest.mark.parametrize("data", [b"small", LARGE], ids=["small", "large"])

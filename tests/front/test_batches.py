@@ -9,7 +9,7 @@ from tests.s3_server import S3Server
 from tests.support import KIB, MIB, content, eventually, in_threads
 from warmfs._core.read import batch
 from warmfs._util.extension import transport_problem
-from warmfs.filesystems._http.pool import connections
+from warmfs.plugins._http.pool import connections
 from warmfs.testing import Fault
 
 pytestmark = pytest.mark.skipif(bool(transport_problem()), reason="batches need the C extension")

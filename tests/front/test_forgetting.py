@@ -9,8 +9,8 @@ from fsspec.implementations.local import LocalFileSystem
 import warmfs
 from tests.support import eventually
 from warmfs._util import memo
-from warmfs.filesystems._http import pool
 from warmfs.front._fsspec.instances import KEPT_INSTANCES
+from warmfs.plugins._http import pool
 from warmfs.testing import GCSServer
 
 

@@ -7,8 +7,8 @@ from tests.signals.operations import PART
 from tests.stores import stores  # noqa: F401
 from warmfs._core import listing_parts
 from warmfs._core.read import batch
-from warmfs.filesystems import _parts
 from warmfs.front import _reading
+from warmfs.plugins import _parts
 from warmfs.testing._server import _xml_api
 
 

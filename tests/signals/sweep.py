@@ -21,7 +21,7 @@ from warmfs._core.runtime import runtime
 from warmfs._util import fork
 from warmfs._util.pool import Pool
 from warmfs._util.reentry import calls
-from warmfs.filesystems._http.pool import connections
+from warmfs.plugins._http.pool import connections
 
 PACKAGE = os.path.dirname(warmfs.__file__)
 SERVER = f"{PACKAGE}/testing"

@@ -1,6 +1,6 @@
 /* One HTTP connection: a libcurl easy handle, and a multi handle that runs it in steps.
  *
- * filesystems/_http/connection.py states the contract. libcurl's callbacks run without the GIL,
+ * plugins/_http/connection.py states the contract. libcurl's callbacks run without the GIL,
  * and touch no Python object. One thread uses a connection at a time, except for `wake`.
  */
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from warmfs._util.checksums import CRCS, crc32c
 from warmfs.errors import FileChangedError, TransientError, changed
-from warmfs.filesystems._parts import Part
 from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited, may_have_landed
 from warmfs.filesystems.gcs._download import Downloader
 from warmfs.filesystems.gcs._options import Attributes
@@ -25,6 +24,7 @@ from warmfs.filesystems.gcs._resources import (
 from warmfs.filesystems.gcs._target import Target
 from warmfs.filesystems.gcs._upload import ObjectUpload
 from warmfs.plugins import FileStat, ReadRequest
+from warmfs.plugins._parts import Part
 
 _log = logging.getLogger("warmfs.gcs")
 

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from warmfs.errors import os_error
-from warmfs.filesystems._http import open_batch
-from warmfs.filesystems._parts import EMPTY_PART
 from warmfs.filesystems.gcs import _changes, _listing
 from warmfs.filesystems.gcs._append import AppendUpload
 from warmfs.filesystems.gcs._batch import delete_batch
@@ -41,6 +39,8 @@ from warmfs.plugins import (
     WriteRequest,
 )
 from warmfs.plugins._backend import _ReadBatch
+from warmfs.plugins._http import open_batch
+from warmfs.plugins._parts import EMPTY_PART
 
 _REVISION = re.compile(r"([^/]+/.+)(?:#|\?generation=)([0-9]+)", re.DOTALL)
 

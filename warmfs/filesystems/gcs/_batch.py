@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._changes import delete, unconflicted
 from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._resources import object_route
+from warmfs.plugins._http import Response
 
 
 def delete_batch(client: Client, paths: Sequence[str]) -> dict[str, OSError]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmfs.errors import os_error
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._changes import repeat
 from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._replies import acknowledged
+from warmfs.plugins._http import Response
 
 
 def make_bucket(client: Client, name: str, options: Mapping[str, Any]) -> None:

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from warmfs.errors import TransientError, changed, os_error
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._options import FIXED_KEYS, Attributes
 from warmfs.filesystems.gcs._replies import check_deleted, found_object
@@ -20,6 +19,7 @@ from warmfs.filesystems.gcs._resources import (
     object_route,
     parse_time,
 )
+from warmfs.plugins._http import Response
 
 ABSENT = "0"
 """The generation that an object has to a precondition when it does not exist."""

@@ -9,12 +9,12 @@ from typing import TypeVar, cast
 from urllib.parse import quote
 
 from warmfs.errors import ChecksumError
-from warmfs.filesystems._http import Body, Response, Transport
 from warmfs.filesystems.gcs._auth import Authorizer
 from warmfs.filesystems.gcs._options import Options
 from warmfs.filesystems.gcs._principal import LOG_IN
 from warmfs.filesystems.gcs._resources import Resource, object_route
 from warmfs.plugins import Retry
+from warmfs.plugins._http import Body, Response, Transport
 
 R = TypeVar("R", bound=Response | None)
 

@@ -4,7 +4,6 @@ import errno
 from collections.abc import Mapping
 
 from warmfs.errors import TransientError, changed
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._changes import (
     Sighting,
     apply_once,
@@ -16,6 +15,7 @@ from warmfs.filesystems.gcs._replies import acknowledged, found_object, not_ackn
 from warmfs.filesystems.gcs._resources import Resource, encode_crc, is_text, object_route
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
+from warmfs.plugins._http import Response
 
 # Between locations or classes the store is silent while it moves bytes, and left to itself it may
 # be so for longer than a request waits. A multiple of 1 MiB.

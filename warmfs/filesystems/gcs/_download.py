@@ -7,7 +7,6 @@ from functools import partial
 from urllib.parse import quote
 
 from warmfs.errors import FileChangedError, TransientError, changed
-from warmfs.filesystems._http import PlainGet, Response
 from warmfs.filesystems.gcs._client import Client, Query, uncached
 from warmfs.filesystems.gcs._resources import (
     EMPTY,
@@ -17,6 +16,7 @@ from warmfs.filesystems.gcs._resources import (
     object_stat,
 )
 from warmfs.plugins import FileStat, ReadRequest, Sink
+from warmfs.plugins._http import PlainGet, Response
 
 # The most that is held back at once from a server that does not name generations.
 _STEP = 8 * 1024 * 1024

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from warmfs._util.memo import Memo
 from warmfs.errors import not_found, os_error
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs import _changes
 from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._listing import directories, has_directory, list_page, parse_page
@@ -26,6 +25,7 @@ from warmfs.filesystems.gcs._resources import (
     split,
 )
 from warmfs.plugins import FileStat, ListRequest, Page
+from warmfs.plugins._http import Response
 from warmfs.plugins._pages import all_entries
 
 # Most renames end within a second, but a large one can take minutes. gcsfs waits this long too.

@@ -18,9 +18,9 @@ from google.oauth2 import credentials as user
 from google.oauth2 import service_account
 
 from warmfs.errors import TransientError, UnsupportedError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._options import Options
 from warmfs.filesystems.gcs._principal import LOG_IN
+from warmfs.plugins._http import Response
 
 # google-auth looks for the metadata server for 12 s. Off Google Cloud, that is how long a user
 # without credentials would wait to be told.

@@ -4,7 +4,6 @@ import errno
 from collections.abc import Iterator
 from contextlib import suppress
 
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._resources import (
     Resource,
@@ -17,6 +16,7 @@ from warmfs.filesystems.gcs._resources import (
     split,
 )
 from warmfs.plugins import FileStat, ListRequest, Page
+from warmfs.plugins._http import Response
 from warmfs.plugins._pages import all_entries
 
 _LARGEST_PAGE = 1000

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from warmfs.errors import ChecksumError, TransientError
-from warmfs.filesystems._http import Body, Response
-from warmfs.filesystems._parts import Part
 from warmfs.filesystems.gcs._changes import may_have_landed, sight
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._options import ACLS
@@ -23,6 +21,8 @@ from warmfs.filesystems.gcs._resources import (
 )
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
+from warmfs.plugins._http import Body, Response
+from warmfs.plugins._parts import Part
 
 _HEADERS = {
     "cacheControl": "Cache-Control",

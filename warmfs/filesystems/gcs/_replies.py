@@ -5,9 +5,9 @@ import json
 import re
 from contextlib import suppress
 
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._client import Client, Query, uncached
 from warmfs.filesystems.gcs._resources import Resource, malformed, object_stat, split
+from warmfs.plugins._http import Response
 
 _NO_BUCKET = re.compile(rb"specified bucket does not exist|<Code>NoSuchBucket<")
 

@@ -10,8 +10,8 @@ from typing import Any, TypeGuard, TypeVar
 from urllib.parse import quote
 
 from warmfs.errors import not_found
-from warmfs.filesystems._http import Response, parse_date
 from warmfs.plugins import Checksum, FileStat
+from warmfs.plugins._http import Response, parse_date
 
 Resource = dict[str, Any]
 T = TypeVar("T")

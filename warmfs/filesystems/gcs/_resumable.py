@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from urllib.parse import parse_qsl
 
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._resources import encode_crc
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
+from warmfs.plugins._http import Response
 
 # Every chunk but the last is a multiple of this.
 _QUANTUM = 256 * 1024

@@ -4,13 +4,13 @@ import errno
 from dataclasses import dataclass
 
 from warmfs.errors import ChecksumError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.gcs._changes import check_write
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._options import Attributes
 from warmfs.filesystems.gcs._replies import acknowledged
 from warmfs.filesystems.gcs._resources import Resource, bucket_route, object_stat, split
 from warmfs.plugins import FileStat
+from warmfs.plugins._http import Response
 
 _LONGEST_NAME_BYTES = 1024
 

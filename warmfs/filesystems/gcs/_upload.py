@@ -11,14 +11,14 @@ from typing import Any, Protocol, TypeVar
 from warmfs._util.checksums import CRCS
 from warmfs._util.pool import Task, start_shielded
 from warmfs.errors import FileChangedError, TransientError
-from warmfs.filesystems._http import Body, Response
-from warmfs.filesystems._parts import Part, PartWriter, Upload
 from warmfs.filesystems.gcs._changes import Sighting, apply_once
 from warmfs.filesystems.gcs._multipart import Multipart, send_intact
 from warmfs.filesystems.gcs._resources import encode_crc, object_stat
 from warmfs.filesystems.gcs._resumable import Session, SessionLostError
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
+from warmfs.plugins._http import Body, Response
+from warmfs.plugins._parts import Part, PartWriter, Upload
 
 T = TypeVar("T")
 

@@ -12,8 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 from warmfs.errors import TransientError, not_found, os_error
-from warmfs.filesystems._http import PlainGet, open_batch
-from warmfs.filesystems._parts import PartWriter
 from warmfs.filesystems.s3 import _listing, _tags
 from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
 from warmfs.filesystems.s3._objects import DIRECTORY, split
@@ -31,6 +29,8 @@ from warmfs.plugins import (
     WriteRequest,
 )
 from warmfs.plugins._backend import _ReadBatch
+from warmfs.plugins._http import PlainGet, open_batch
+from warmfs.plugins._parts import PartWriter
 
 _LONGEST_SIGNATURE_SECONDS = 7 * 24 * 3600
 _NOT_IN_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]")

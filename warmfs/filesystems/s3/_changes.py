@@ -18,7 +18,6 @@ from warmfs.errors import (
     not_found,
     os_error,
 )
-from warmfs.filesystems._parts import BUFFER_SIZE, EMPTY_PART
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._conditions import ABSENT, head
 from warmfs.filesystems.s3._objects import EMPTY, WRITES, from_headers, quoted, split, version_of
@@ -39,6 +38,7 @@ from warmfs.filesystems.s3._upload import (
     is_source_gone,
 )
 from warmfs.plugins import FileStat, Writer, WriteRequest
+from warmfs.plugins._parts import BUFFER_SIZE, EMPTY_PART
 
 # Every part but the last must have this size, so a smaller object is appended to by download.
 _MIN_PART_BYTES = 5 * 1024 * 1024

@@ -13,7 +13,6 @@ from botocore.credentials import ReadOnlyCredentials
 from botocore.parsers import ResponseParserError
 
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3 import _replies, _wire
 from warmfs.filesystems.s3._credentials import use_keys
 from warmfs.filesystems.s3._errors import EXPIRED, NO_BUCKET, RefusalError
@@ -25,6 +24,7 @@ from warmfs.filesystems.s3._puts import PutPatterns, parse_reply
 from warmfs.filesystems.s3._replies import BadReplyError
 from warmfs.filesystems.s3._session import Session
 from warmfs.plugins import Retry
+from warmfs.plugins._http import Response
 
 _R2_HOST = ".r2.cloudflarestorage.com"
 # What botocore's parsers raise for a field that has the wrong form.

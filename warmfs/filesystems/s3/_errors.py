@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from warmfs.errors import TransientError, UnsupportedError, os_error
-from warmfs.filesystems._http import Response
+from warmfs.plugins._http import Response
 
 BAD_CHECKSUM = {"BadDigest", "XAmzContentChecksumMismatch"}
 EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}

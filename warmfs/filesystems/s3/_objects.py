@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from warmfs._util.checksums import CRCS
-from warmfs.filesystems._http import parse_date
 from warmfs.plugins import Checksum, FileStat
+from warmfs.plugins._http import parse_date
 
 EMPTY = '"d41d8cd98f00b204e9800998ecf8427e"'
 """The version of every empty object, which is also its ETag unless it is encrypted or multipart.

@@ -13,8 +13,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._errors import RefusalError
+from warmfs.plugins._http import Response
 
 PROBE_KEY = "warmfs-probe"
 NO_PAYLOAD = hashlib.sha256().hexdigest()

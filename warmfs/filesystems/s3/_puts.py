@@ -6,9 +6,9 @@ from copy import deepcopy
 from typing import Any
 
 from warmfs._util.memo import Memo
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._options import Params
 from warmfs.filesystems.s3._patterns import PROBE_KEY, UNSIGNED_PAYLOAD, Pattern, pattern_of
+from warmfs.plugins._http import Response
 
 Request = tuple[str, dict[str, str]]
 

@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from warmfs._util.memo import Memo
 from warmfs.errors import TransientError, not_found
-from warmfs.filesystems._http import PlainGet, Response
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._errors import RefusalError
 from warmfs.filesystems.s3._objects import EMPTY, from_headers, split
 from warmfs.filesystems.s3._patterns import PROBE_KEY, Pattern, may_be_elsewhere, pattern_of
 from warmfs.filesystems.s3._replies import INFLATED, is_transcoded, size_of
 from warmfs.plugins import FileStat, ReadRequest, Sink
+from warmfs.plugins._http import PlainGet, Response
 
 R = TypeVar("R", Response, Response | None)
 

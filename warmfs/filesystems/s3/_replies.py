@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
 from warmfs.errors import TransientError
-from warmfs.filesystems._http import Response
 from warmfs.filesystems.s3._errors import RefusalError, parse_xml
+from warmfs.plugins._http import Response
 
 ANSWER_EARLY = ("CompleteMultipartUpload", "CopyObject", "UploadPartCopy")
 """These send their 200 before they have done the work. Only the body tells of success."""

@@ -11,14 +11,6 @@ from typing import Any, NamedTuple
 from warmfs._util.checksums import CRCS
 from warmfs._util.pool import Pool
 from warmfs.errors import ChecksumError, TransientError, changed, os_error
-from warmfs.filesystems._parts import (
-    BUFFER_SIZE,
-    MAX_PART_BYTES,
-    MAX_PARTS,
-    Part,
-    PartWriter,
-    split_part,
-)
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._conditions import ABSENT, head, send_if
 from warmfs.filesystems.s3._errors import BAD_CHECKSUM, CONFLICT, NO_UPLOAD, RefusalError
@@ -36,6 +28,14 @@ from warmfs.filesystems.s3._shield import shielded
 from warmfs.filesystems.s3._tags import report_loss, restore_tags
 from warmfs.filesystems.s3._wire import Pieces, content_md5
 from warmfs.plugins import FileStat
+from warmfs.plugins._parts import (
+    BUFFER_SIZE,
+    MAX_PART_BYTES,
+    MAX_PARTS,
+    Part,
+    PartWriter,
+    split_part,
+)
 
 COPY_PART_BYTES = 256 * 1024 * 1024
 # Leaves most of the 10,000 part numbers for what is appended.

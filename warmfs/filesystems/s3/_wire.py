@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from botocore.awsrequest import AWSResponse
 
-from warmfs.filesystems._http import Body, Transport
+from warmfs.plugins._http import Body, Transport
 
 
 class Pieces(io.RawIOBase):

@@ -20,15 +20,15 @@ from warmfs._util.checksums import Bytes
 from warmfs._util.extension import transport_problem
 from warmfs._util.memo import Memo
 from warmfs.errors import TransientError, changed
-from warmfs.filesystems._http.connection import Route
-from warmfs.filesystems._http.exchange import Consumer, Exchange, TransferError, UnwantedError
-from warmfs.filesystems._http.liveness import LivenessProbe
-from warmfs.filesystems._http.pool import Slot, connections
-from warmfs.filesystems._http.proxies import find_proxy
-from warmfs.filesystems._http.reply import Layout, Response, check_range
-from warmfs.filesystems._http.trust import Trust, find_trust
-from warmfs.plugins import FileStat, ReadRequest, Sink
+from warmfs.plugins._backend import FileStat, ReadRequest, Sink
 from warmfs.plugins._direct import DirectSink
+from warmfs.plugins._http.connection import Route
+from warmfs.plugins._http.exchange import Consumer, Exchange, TransferError, UnwantedError
+from warmfs.plugins._http.liveness import LivenessProbe
+from warmfs.plugins._http.pool import Slot, connections
+from warmfs.plugins._http.proxies import find_proxy
+from warmfs.plugins._http.reply import Layout, Response, check_range
+from warmfs.plugins._http.trust import Trust, find_trust
 from warmfs.plugins._retry import excuse
 
 Body = bytes | Sequence[Bytes]

@@ -9,8 +9,8 @@ import pycurl
 from warmfs._util.checksums import Bytes
 from warmfs._util.extension import transport_problem
 from warmfs._util.target import Target
-from warmfs.filesystems._http.fallback import Option, PycurlConnection, gate
-from warmfs.filesystems._http.trust import Trust
+from warmfs.plugins._http.fallback import Option, PycurlConnection, gate
+from warmfs.plugins._http.trust import Trust
 
 # Servers and NAT tables forget a quiet connection, sometimes without saying so.
 KEEP_SECONDS = 50

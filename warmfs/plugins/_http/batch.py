@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from warmfs._util.extension import transport_problem
-from warmfs.filesystems._http.connection import Connection
-from warmfs.filesystems._http.pool import Slot, connections
-from warmfs.filesystems._http.reply import Response, check_range, parse_head
-from warmfs.filesystems._http.transport import Transport, header_lines, public_url
-from warmfs.plugins import FileStat, ReadRequest
+from warmfs.plugins._backend import FileStat, ReadRequest
+from warmfs.plugins._http.connection import Connection
+from warmfs.plugins._http.pool import Slot, connections
+from warmfs.plugins._http.reply import Response, check_range, parse_head
+from warmfs.plugins._http.transport import Transport, header_lines, public_url
 
 Describe = Callable[[Response, int], FileStat]
 PlainGet = tuple[str, Mapping[str, str], Describe]

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from warmfs._util.checksums import Crc
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool, Task
-from warmfs.plugins import Writer
+from warmfs.plugins._backend import Writer
 
 _log = logging.getLogger("warmfs.write")
 

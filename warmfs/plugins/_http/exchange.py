@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 from warmfs._util.checksums import Bytes
 from warmfs._util.target import Target
-from warmfs.filesystems._http.connection import Connection
-from warmfs.filesystems._http.liveness import LivenessProbe
-from warmfs.filesystems._http.reply import Response, parse_head
-from warmfs.plugins import Sink
+from warmfs.plugins._backend import Sink
 from warmfs.plugins._direct import DirectSink
+from warmfs.plugins._http.connection import Connection
+from warmfs.plugins._http.liveness import LivenessProbe
+from warmfs.plugins._http.reply import Response, parse_head
 from warmfs.plugins._retry import excuse
 
 _STEP_SECONDS = 0.1

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from warmfs.errors import TransientError, changed, not_found
-from warmfs.plugins import FileStat, ReadRequest
+from warmfs.plugins._backend import FileStat, ReadRequest
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,19})-(\d{1,19})|\*)/(\d{1,19}|\*)")
 

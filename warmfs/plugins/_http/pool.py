@@ -20,7 +20,7 @@ from typing import TypeVar
 from warmfs._util.exit import after_exit_handlers
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.reentry import is_reentered
-from warmfs.filesystems._http.connection import (
+from warmfs.plugins._http.connection import (
     KEEP_SECONDS,
     Connection,
     Route,
