@@ -16,7 +16,6 @@ from warmfs.filesystems.s3 import _listing, _tags
 from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
 from warmfs.filesystems.s3._objects import DIRECTORY, split
 from warmfs.filesystems.s3._options import Options, Params, parse_options, parse_params
-from warmfs.filesystems.s3._shield import shielded
 from warmfs.plugins import (
     Backend,
     Capability,
@@ -31,6 +30,7 @@ from warmfs.plugins import (
 from warmfs.plugins._backend import _ReadBatch
 from warmfs.plugins._http import PlainGet, open_batch
 from warmfs.plugins._parts import PartWriter
+from warmfs.plugins._shield import shielded
 
 _LONGEST_SIGNATURE_SECONDS = 7 * 24 * 3600
 _NOT_IN_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]")

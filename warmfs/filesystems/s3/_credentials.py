@@ -13,7 +13,7 @@ from botocore.credentials import Credentials, ReadOnlyCredentials, RefreshableCr
 from warmfs._util.fork import reset_after_fork
 from warmfs.errors import TransientError
 from warmfs.filesystems.s3._errors import RefusalError
-from warmfs.filesystems.s3._shield import shielded
+from warmfs.plugins._shield import shielded
 
 _UNREACHABLE = (exceptions.ConnectionError, exceptions.HTTPClientError)
 # botocore reports an outage of these as it does a helper program's refusal.

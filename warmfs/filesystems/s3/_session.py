@@ -22,8 +22,8 @@ from warmfs.filesystems.s3 import _identity, _wire
 from warmfs.filesystems.s3._credentials import KeySource
 from warmfs.filesystems.s3._identity import Principal
 from warmfs.filesystems.s3._options import Keys, Options, Params
-from warmfs.filesystems.s3._shield import shielded
 from warmfs.plugins._http import Transport
+from warmfs.plugins._shield import shielded
 
 # Every region's own endpoint, but not a private link's, which may have a policy of its own.
 _AWS_HOST = re.compile(r"s3[a-z0-9.-]*\.amazonaws\.com(\.cn)?")

@@ -24,7 +24,6 @@ from warmfs.filesystems.s3._objects import (
     version_of,
 )
 from warmfs.filesystems.s3._options import CUSTOMER_KEY_PARAMS, Params
-from warmfs.filesystems.s3._shield import shielded
 from warmfs.filesystems.s3._tags import report_loss, restore_tags
 from warmfs.filesystems.s3._wire import Pieces, content_md5
 from warmfs.plugins import FileStat
@@ -36,6 +35,7 @@ from warmfs.plugins._parts import (
     PartWriter,
     split_part,
 )
+from warmfs.plugins._shield import shielded
 
 COPY_PART_BYTES = 256 * 1024 * 1024
 # Leaves most of the 10,000 part numbers for what is appended.
