@@ -51,6 +51,9 @@ MODULES = {
         ReadRequest Retry Sink WriteRequest Writer abi describe register schemes unregister
     """,
     "warmfs.plugins.abi": "CURRENT PluginMetadata Version Versions",
+    "warmfs.plugins.toolkit": """
+        Part PartWriter RenewingToken Response Transport Upload repeat shielded
+    """,
     "warmfs.testing": "BackendConformance Fault GCSServer Link",
     "warmfs.testing.conformance": "",
     "warmfs.torch": "FileDataset HostSampler ShardDataset StorageReader StorageWriter prefetching",
@@ -110,6 +113,12 @@ CLASSES = {
     "Sink": "begin wanted write",
     "WriteRequest": "if_version mode options path",
     "Writer": "abort commit write",
+    "Part": "crc number offset pieces size",
+    "PartWriter": "abort commit write",
+    "RenewingToken": "get replace",
+    "Response": "body date error headers ok status transient",
+    "Transport": "read request stream",
+    "Upload": "begin cancel complete put put_part",
     "Version": "abi api",
     "Versions": "filesystem memory_region reader writer",
     "BackendConformance": "limits put_file scratch storage_options url",

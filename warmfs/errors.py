@@ -43,13 +43,21 @@ class TransientError(OSError):
 
     Callers never see it: warmfs retries, and raises `TimeoutError` at the deadline.
     `throttled` says that the store asked for less traffic (429, 503). `status` is the HTTP
-    status, if the failure is one.
+    status, if the failure is one. `retry_after` is how many seconds the store asks to wait.
     """
 
-    def __init__(self, message: str, throttled: bool = False, *, status: int | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        throttled: bool = False,
+        *,
+        status: int | None = None,
+        retry_after: float = 0.0,
+    ) -> None:
         super().__init__(message)
         self.throttled = throttled
         self.status = status
+        self.retry_after = retry_after
         # Not public. The built-in transport clears it if no byte of the request left this
         # process, as when a connection is refused: such a request cannot have taken effect.
         self.sent = True

@@ -456,6 +456,6 @@ def test_an_interrupt_before_a_refresh_starts_leaves_it_to_the_next(server, acco
 
     backend = connect(server, token=account)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("warmfs.filesystems.gcs._auth.start_thread", interrupted)
+        patch.setattr("warmfs.plugins._renewing.start_thread", interrupted)
         backend.stat("b/k")
     assert (backend.stat("b/k").size, kinds(server)) == (7, ["token", "stat"])

@@ -140,7 +140,7 @@ def can_be_interrupted(frame):
 def test_an_interrupt_at_any_bytecode_loses_no_connection(server, pool, one_connection, must_wait):
     server.put("bucket", "k", b"data")
     url, transport = f"{server.url}/bucket/k", Transport()
-    route = transport.route(url)
+    route = transport._route(url)
     ours = tuple(f"_http/{name}.py" for name in ("pool", "transport", "exchange"))
 
     def trace(frame, event, argument):

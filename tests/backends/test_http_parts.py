@@ -55,7 +55,7 @@ class Store:
 
 
 def fill(store, data, step=100_003):
-    writer = PartWriter(store, CRCS["crc32"])
+    writer = PartWriter(store, "crc32")
     for start in range(0, len(data), step):
         scratch = bytearray(data[start : start + step])
         writer.write(memoryview(scratch))

@@ -145,7 +145,7 @@ import contextlib, errno, resource
 from warmfs.plugins._http import Transport, pool
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 transport, hoard, results = Transport(), [], []
-transport.route(url := f"{sys.argv[1]}/bucket/k")
+transport._route(url := f"{sys.argv[1]}/bucket/k")
 def get():
     results.append(transport.request("GET", url, {}, deadline=30).body)
 with contextlib.suppress(OSError):

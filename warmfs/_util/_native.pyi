@@ -26,7 +26,7 @@ def stop_other_threads() -> None:
     """Wait up to 1 s for other threads to leave libcurl, and block them if they come back."""
 
 class Connection:
-    """See `warmfs.filesystems._http.connection.Connection`."""
+    """See `warmfs.plugins._http.connection.Connection`."""
 
     done: bool
     sent: bool

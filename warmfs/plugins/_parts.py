@@ -10,7 +10,7 @@ from itertools import pairwise
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
-from warmfs._util.checksums import Crc
+from warmfs._util.checksums import CRCS, Crc
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool, Task
 from warmfs.plugins._backend import Writer
@@ -35,6 +35,8 @@ MAX_PART_BYTES = 5 * 1024**3
 _FIRST_DOUBLING = 1500
 _DOUBLE_EVERY = 850
 
+_NO_CRC = Crc(lambda data, crc: 0, lambda first, second, size: 0, 0)
+
 _pool = Pool("warmfs-upload", 32, inner=True)
 
 
@@ -46,8 +48,9 @@ class Part(NamedTuple):
     offset: int
     size: int
     pieces: Sequence[memoryview]
-    """None crosses a multiple of `BUFFER_SIZE`."""
+    """None crosses a multiple of 8 MiB."""
     crc: int
+    """By the writer's `checksum`, or 0 if it has none."""
 
 
 EMPTY_PART = Part(1, 0, 0, [], 0)
@@ -134,12 +137,16 @@ class _Sending:
 class PartWriter(Writer):
     """Cuts what is written into parts for an `Upload`, and sends them while the caller goes on.
 
+    Parts have 8 MiB at first, and double after the first 12 GiB, so that there are at most 10,000.
     After an interrupt in `write` it is unknown how much was taken, so only `abort` is allowed.
     """
 
-    def __init__(self, upload: Upload, crc: Crc) -> None:
+    def __init__(self, upload: Upload, checksum: str | None = None) -> None:
+        """`checksum` is the algorithm of a `Checksum`, for the CRCs that `upload` is given."""
+        if checksum is not None and checksum not in CRCS:
+            raise ValueError(f"checksum={checksum!r}: expected one of {', '.join(CRCS)}, or None")
         self._upload = upload
-        self._crc = crc
+        self._crc = CRCS[checksum] if checksum else _NO_CRC
         self._tiny: bytearray | None = bytearray()
         self._filling: list[memoryview] = []  # The buffers of the next part.
         self._borrowed: dict[int, memoryview] = {}  # The caller's own, by offset in that part.

@@ -44,8 +44,8 @@ def excused_seconds() -> float:
 class Retry:
     """Repeats an operation while it raises `TransientError`, for up to `deadline` seconds.
 
-    The time that a built-in backend's request spent sending bytes or waiting for a connection
-    does not count, and neither does time for which the process was suspended.
+    The time that a `Transport` spent sending bytes or waiting for a connection does not count,
+    and neither does time for which the process was suspended.
     """
 
     deadline: float = 60.0
@@ -73,7 +73,7 @@ class Retry:
                 return operation()
             except TransientError as error:
                 failures += 1
-                pause = self._pause(failures)
+                pause = max(self._pause(failures), error.retry_after)
                 if self.clock() - _excused.seconds + pause >= give_up:
                     raise self._expired(error) from error
                 _log.info("retrying in %.2f s: %s", pause, error)
@@ -82,3 +82,27 @@ class Retry:
             self.sleep(pause)
             if (overrun := time.monotonic() - wake_at) > _LONGEST_OVERRUN_SECONDS:
                 excuse(overrun)
+
+
+def may_have_landed(error: TransientError) -> bool:
+    """False for a request that was never sent, or that the store turned away unread."""
+    return error.sent and error.status != 429
+
+
+def repeat(retry: Retry, send: Callable[[], T]) -> tuple[T, bool]:
+    """As `retry.call(send)`, and whether an earlier attempt may have taken effect.
+
+    If a reply was lost, the answer to the next attempt may be caused by the first: a create finds
+    that its file exists, and a delete that it is gone.
+    """
+    in_doubt = False
+
+    def attempt() -> T:
+        nonlocal in_doubt
+        try:
+            return send()
+        except TransientError as error:
+            in_doubt |= may_have_landed(error)
+            raise
+
+    return retry.call(attempt), in_doubt

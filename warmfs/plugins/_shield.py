@@ -1,23 +1,31 @@
 """Keeps signal handlers and Ctrl-C out of code that cannot survive them.
 
-Python runs signal handlers on the main thread, between any two bytecodes. botocore is not written
-for that. A handler that needs S3 would find its modules half imported, or wait forever for the lock
-of a credential refresh, and a `KeyboardInterrupt` can leave that lock held.
+Python runs signal handlers on the main thread, between any two bytecodes. A vendor's SDK is not
+written for that. A handler that needs the store would find the SDK's modules half imported, or wait
+forever for the lock of a credential refresh, and a `KeyboardInterrupt` can leave that lock held.
 """
 
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from warmfs._util.pool import Task, start_shielded
+from warmfs._util.pool import Task, start_shielded, start_thread
+from warmfs.errors import TransientError
 
 T = TypeVar("T")
 
 
-def shielded(job: Callable[[], T]) -> T:
+def shielded(job: Callable[[], T], timeout: float | None = None) -> T:
     """Return `job()`, computed on a thread that handles no signals.
 
-    An interrupt reaches the caller at once, and the job runs on to its end.
+    An interrupt reaches the caller at once, and the job runs on to its end. So it does after
+    `timeout` seconds, when the caller gets a `TransientError`.
     """
     task = Task(job)
-    start_shielded("warmfs-s3-setup", task)
+    if timeout is None:
+        start_shielded("warmfs-shielded", task)
+    elif sys.is_finalizing() or not start_thread("warmfs-shielded", task.run):
+        task.run()
+    elif not task.wait(timeout):
+        raise TransientError(f"no answer came in {timeout:g} s")
     return task.result()

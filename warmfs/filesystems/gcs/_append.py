@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from warmfs._util.checksums import CRCS, crc32c
 from warmfs.errors import FileChangedError, TransientError, changed
-from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited, may_have_landed
+from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited
 from warmfs.filesystems.gcs._download import Downloader
 from warmfs.filesystems.gcs._options import Attributes
 from warmfs.filesystems.gcs._replies import found_object, is_missing_bucket
@@ -25,6 +25,7 @@ from warmfs.filesystems.gcs._target import Target
 from warmfs.filesystems.gcs._upload import ObjectUpload
 from warmfs.plugins import FileStat, ReadRequest
 from warmfs.plugins._parts import Part
+from warmfs.plugins._retry import may_have_landed
 
 _log = logging.getLogger("warmfs.gcs")
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmfs.errors import os_error
-from warmfs.filesystems.gcs._changes import repeat
 from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._replies import acknowledged
 from warmfs.plugins._http import Response
+from warmfs.plugins.toolkit import repeat
 
 
 def make_bucket(client: Client, name: str, options: Mapping[str, Any]) -> None:
@@ -44,7 +44,7 @@ def make_bucket(client: Client, name: str, options: Mapping[str, Any]) -> None:
             raise OSError(errno.EEXIST, "someone else has a bucket of this name", name)
         return response
 
-    response, in_doubt = repeat(client, send)
+    response, in_doubt = repeat(client.retry, send)
     if response.status != 409:
         acknowledged(client, client.resource(response, name), name, name)
     elif not in_doubt:

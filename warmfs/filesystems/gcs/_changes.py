@@ -20,6 +20,8 @@ from warmfs.filesystems.gcs._resources import (
     parse_time,
 )
 from warmfs.plugins._http import Response
+from warmfs.plugins._retry import may_have_landed
+from warmfs.plugins.toolkit import repeat
 
 ABSENT = "0"
 """The generation that an object has to a precondition when it does not exist."""
@@ -64,11 +66,6 @@ def sight(client: Client, path: str, began: float) -> Sighting:
         maybe_since=age <= time.monotonic() - began + _CLOCK_SLACK_SECONDS,
         surely_since=-_CLOCK_SLACK_SECONDS < age < elapsed_before - _CLOCK_SLACK_SECONDS,
     )
-
-
-def may_have_landed(error: TransientError) -> bool:
-    """False for a request that was never sent, or that the store turned away unread."""
-    return error.sent and error.status != 429
 
 
 def apply_once(
@@ -140,7 +137,7 @@ def delete(client: Client, path: str, revision: str | None = None) -> None:
     if revision is None:
         response = apply_once(client, path, send, lambda seen: seen.resource is None)
     else:
-        reply, in_doubt = repeat(client, lambda: send(None, {}))
+        reply, in_doubt = repeat(client.retry, lambda: send(None, {}))
         response = None if in_doubt and reply.status == 404 else reply
     if response is not None:
         check_deleted(client, response, object_route(path), {"generation": revision}, path)
@@ -148,26 +145,11 @@ def delete(client: Client, path: str, revision: str | None = None) -> None:
 
 def delete_container(client: Client, route: str, path: str) -> None:
     """Delete an empty bucket or folder."""
-    response, in_doubt = repeat(client, lambda: client.send("DELETE", route))
+    response, in_doubt = repeat(client.retry, lambda: client.send("DELETE", route))
     if response.status == 409:
         raise os_error(errno.ENOTEMPTY, path)
     if not (in_doubt and response.status == 404):
         check_deleted(client, response, route, {}, path)
-
-
-def repeat(client: Client, send: Callable[[], Response]) -> tuple[Response, bool]:
-    """The reply, and whether an earlier attempt may have landed and so be the cause of it."""
-    in_doubt = False
-
-    def attempt() -> Response:
-        nonlocal in_doubt
-        try:
-            return send()
-        except TransientError as error:
-            in_doubt |= may_have_landed(error)
-            raise
-
-    return client.retry.call(attempt), in_doubt
 
 
 def find_generation(client: Client, path: str, version: str) -> str:

@@ -9,13 +9,13 @@ from warmfs.filesystems.gcs._changes import (
     apply_once,
     find_generation,
     inherited,
-    may_have_landed,
 )
 from warmfs.filesystems.gcs._replies import acknowledged, found_object, not_acknowledged
 from warmfs.filesystems.gcs._resources import Resource, encode_crc, is_text, object_route
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
 from warmfs.plugins._http import Response
+from warmfs.plugins._retry import may_have_landed
 
 # Between locations or classes the store is silent while it moves bytes, and left to itself it may
 # be so for longer than a request waits. A multiple of 1 MiB.

@@ -27,6 +27,7 @@ from warmfs.filesystems.gcs._resources import (
 from warmfs.plugins import FileStat, ListRequest, Page
 from warmfs.plugins._http import Response
 from warmfs.plugins._pages import all_entries
+from warmfs.plugins.toolkit import repeat
 
 # Most renames end within a second, but a large one can take minutes. gcsfs waits this long too.
 _RENAME_SECONDS = 300.0
@@ -123,7 +124,7 @@ class Folders:
             )
             client.retry.call(lambda: client.send("POST", *create))
         route = f"{_route(source)}/renameTo/folders/{escape(f'{key}/', target)}"
-        response, in_doubt = _changes.repeat(client, lambda: client.send("POST", route))
+        response, in_doubt = repeat(client.retry, lambda: client.send("POST", route))
         if response.ok:
             return self._await(self._operation(response, source), source, target)
         if not in_doubt or response.status == 403:

@@ -3,11 +3,12 @@
 import time
 
 from warmfs.errors import changed
-from warmfs.filesystems.gcs._changes import find_generation, repeat, sight
+from warmfs.filesystems.gcs._changes import find_generation, sight
 from warmfs.filesystems.gcs._replies import acknowledged
 from warmfs.filesystems.gcs._resources import encode_crc, escape, object_route, split
 from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
+from warmfs.plugins.toolkit import repeat
 
 
 def move_object(source: FileStat, target: Target) -> bool:
@@ -18,7 +19,7 @@ def move_object(source: FileStat, target: Target) -> bool:
     generation = find_generation(client, source.path, source.version)
     query = {"ifSourceGenerationMatch": generation, "ifGenerationMatch": target.generation}
     began = time.monotonic()
-    response, in_doubt = repeat(client, lambda: client.send("POST", route, query))
+    response, in_doubt = repeat(client.retry, lambda: client.send("POST", route, query))
     if response.ok:
         acknowledged(client, client.resource(response, target.path), target.path)
         return True

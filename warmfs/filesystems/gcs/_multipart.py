@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from warmfs.errors import ChecksumError, TransientError
-from warmfs.filesystems.gcs._changes import may_have_landed, sight
+from warmfs.filesystems.gcs._changes import sight
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._options import ACLS
 from warmfs.filesystems.gcs._replies import not_acknowledged
@@ -23,6 +23,7 @@ from warmfs.filesystems.gcs._target import Target
 from warmfs.plugins import FileStat
 from warmfs.plugins._http import Body, Response
 from warmfs.plugins._parts import Part
+from warmfs.plugins._retry import may_have_landed
 
 _HEADERS = {
     "cacheControl": "Cache-Control",

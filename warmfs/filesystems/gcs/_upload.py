@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from warmfs._util.checksums import CRCS
 from warmfs._util.pool import Task, start_shielded
 from warmfs.errors import FileChangedError, TransientError
 from warmfs.filesystems.gcs._changes import Sighting, apply_once
@@ -32,7 +31,7 @@ class _ReportingUpload(Upload, Protocol):
 
 class ObjectWriter(PartWriter):
     def __init__(self, upload: _ReportingUpload) -> None:
-        super().__init__(upload, CRCS["crc32c"])
+        super().__init__(upload, "crc32c")
         self._reporter = upload
 
     @property

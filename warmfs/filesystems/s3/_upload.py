@@ -149,7 +149,8 @@ class S3Upload:
             params["Metadata"] = {**params.get("Metadata", {}), WRITES: marks}
         self._algorithm = params.get("ChecksumAlgorithm", "CRC32").upper()
         self._crc_name = f"Checksum{self._algorithm}"
-        self.crc = CRCS[self._algorithm.lower()]
+        self.checksum = self._algorithm.lower()
+        self.crc = CRCS[self.checksum]
         self._with_crc = client.sends_crc
         self._whole_crc = False
         self._id: str | None = None
@@ -429,7 +430,7 @@ class S3Upload:
 
 class S3Writer(PartWriter):
     def __init__(self, upload: S3Upload) -> None:
-        super().__init__(upload, upload.crc)
+        super().__init__(upload, upload.checksum)
         self._s3_upload = upload
 
     @property

@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from warmfs._util.extension import transport_problem
+from warmfs._util.urls import public_url
 from warmfs.plugins._backend import FileStat, ReadRequest
 from warmfs.plugins._http.connection import Connection
 from warmfs.plugins._http.pool import Slot, connections
 from warmfs.plugins._http.reply import Response, check_range, parse_head
-from warmfs.plugins._http.transport import Transport, header_lines, public_url
+from warmfs.plugins._http.transport import Transport, header_lines
 
 Describe = Callable[[Response, int], FileStat]
 PlainGet = tuple[str, Mapping[str, str], Describe]
@@ -61,7 +62,7 @@ class Batch:
                 return False
             url, headers, describe = get
             lines = header_lines({"Range": f"bytes=0-{request.stop - 1}", **headers})
-            route = self._transport.route(url)
+            route = self._transport._route(url)
             if (slot := connections.try_acquire_spare(route)) is None:
                 return False
             connection = slot.connect(route, False)

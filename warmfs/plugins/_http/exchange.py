@@ -96,6 +96,10 @@ class Exchange:
         self.status = head.status
         return head
 
+    def watch(self, sink: Sink | None) -> None:
+        """From now on, end the exchange when this sink is no longer wanted. With None, never."""
+        self._sink = sink
+
     def next_chunk(self) -> bytes:
         """The next bytes of the body, or none at its end."""
         connection = self._connection

@@ -30,6 +30,10 @@ class Response(NamedTuple):
         """501 and 505 say that the server never will."""
         return self.status in (408, 429) or (self.status >= 500 and self.status not in (501, 505))
 
+    def date(self, name: str) -> datetime | None:
+        """The time in a header, or None if that is missing or malformed."""
+        return parse_date(self.headers.get(name, ""))
+
     def error(self, path: str, detail: str = "") -> OSError:
         """The usual error for this status. `detail` is the store's explanation."""
         if self.status == 404:
@@ -43,6 +47,14 @@ class Response(NamedTuple):
             return TransientError(f"{message}: {path!r}", throttled, status=self.status)
         code = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES}.get(self.status, errno.EIO)
         return OSError(code, message, path)
+
+
+def asked_pause(headers: Mapping[str, str]) -> int:
+    """Seconds, by `Retry-After` or by a `RateLimit` with no requests remaining. Otherwise 0."""
+    found = re.fullmatch(r"([0-9]{1,9})", headers.get("retry-after", "")) or re.search(
+        r"; *r=0 *; *t=([0-9]{1,9})", headers.get("ratelimit", "")
+    )
+    return int(found[1]) if found else 0
 
 
 def parse_head(head: bytes) -> Response:
@@ -64,7 +76,7 @@ def parse_date(text: str) -> datetime | None:
     """Cached, since it is slow, and the files of a data set were written within seconds."""
     try:
         return parsedate_to_datetime(text).replace(tzinfo=UTC)
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
 
 

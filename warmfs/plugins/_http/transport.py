@@ -1,8 +1,4 @@
-"""Requests and ranged reads, and the errors that they end in.
-
-URLs are sent as they are, so callers percent-encode them. Redirects are not followed, and bodies
-are not decoded. Nothing is repeated here: a failure that may pass is a `TransientError`.
-"""
+"""Requests and ranged reads, and the errors that they end in."""
 
 import errno
 import logging
@@ -11,7 +7,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, cast
 
@@ -19,6 +15,7 @@ from warmfs._observing.counting import RequestCounter
 from warmfs._util.checksums import Bytes
 from warmfs._util.extension import transport_problem
 from warmfs._util.memo import Memo
+from warmfs._util.urls import public_url
 from warmfs.errors import TransientError, changed
 from warmfs.plugins._backend import FileStat, ReadRequest, Sink
 from warmfs.plugins._direct import DirectSink
@@ -27,11 +24,13 @@ from warmfs.plugins._http.exchange import Consumer, Exchange, TransferError, Unw
 from warmfs.plugins._http.liveness import LivenessProbe
 from warmfs.plugins._http.pool import Slot, connections
 from warmfs.plugins._http.proxies import find_proxy
-from warmfs.plugins._http.reply import Layout, Response, check_range
+from warmfs.plugins._http.reply import Layout, Response, asked_pause, check_range
 from warmfs.plugins._http.trust import Trust, find_trust
 from warmfs.plugins._retry import excuse
 
 Body = bytes | Sequence[Bytes]
+Reader = Callable[[Response, Iterator[bytes]], bool | None]
+"""Is given a reply's headers and its body. It lets exceptions from the body pass through."""
 
 _log = logging.getLogger("warmfs.requests")
 
@@ -68,12 +67,15 @@ class _Request(NamedTuple):
 
 
 class Transport:
-    """TLS and proxy settings. Threads share one, and all share the process's connections.
+    """An HTTP/1.1 client. Threads share one, and all share the process's connections.
+
+    URLs are sent as they are, so callers percent-encode them. Redirects are not followed, and
+    bodies are not decoded. Nothing is repeated: a failure that may pass is a `TransientError`.
 
     `verify` is a CA bundle or hashed directory, True for the environment's or the system's, or
     False. `proxies` maps "http" or "https" to a URL, and overrides the environment. `all_proxy`
     says whether the variable ALL_PROXY counts. `client_certificate` is the paths of a certificate
-    and its key.
+    and its key. With `obey_retry_after`, a retry waits for as long as the server has asked.
     """
 
     def __init__(
@@ -83,10 +85,12 @@ class Transport:
         client_certificate: tuple[str, str | None] | None = None,
         *,
         all_proxy: bool = True,
+        obey_retry_after: bool = False,
     ) -> None:
         self._verify = verify
         self._proxies = dict(proxies or {})
         self._all_proxy = all_proxy
+        self._obey_retry_after = obey_retry_after
         self._client_certificate = client_certificate
         self._routes: Memo[str, Route] = Memo()
         self._requests = RequestCounter()
@@ -104,8 +108,8 @@ class Transport:
         """Return the reply, whatever its status, unless that is `Response.transient`.
 
         `body` is not copied. `deadline` bounds silence, not the length of the transfer. `work` is
-        how many bytes a PUT or POST makes the store copy or assemble; see `LivenessProbe`.
-        The body of an error is cut at 64 KiB, and any other beyond 64 MiB is an `OSError`.
+        how many bytes a PUT or POST makes the store copy or assemble, which excuses a longer
+        silence. An error's body is cut at 64 KiB, and any other beyond 64 MiB is an `OSError`.
         """
         pieces: tuple[Bytes, ...] | None
         if body is None:
@@ -114,6 +118,19 @@ class Transport:
             pieces = (body,) if isinstance(body, bytes) else tuple(body)
         request = _Request(method, url, headers, pieces, deadline, work)
         return cast(Response, self._run(request, partial(_read_reply, url)))
+
+    def stream(
+        self, url: str, headers: Mapping[str, str], reader: Reader, *, deadline: float
+    ) -> Response | None:
+        """GET a body of any length. `reader` is given a 200, and any other reply is returned."""
+
+        def consume(exchange: Exchange, head: Response) -> Response | None:
+            if head.status != 200:
+                return _read_reply(url, exchange, head)
+            reader(head, iter(exchange.next_chunk, b""))
+            return None
+
+        return self._run(_Request("GET", url, headers, None, deadline), consume)
 
     def read(
         self,
@@ -125,15 +142,25 @@ class Transport:
         describe: Callable[[Response, int], FileStat],
         stat: Callable[[], FileStat],
         deadline: float,
+        intercept: Reader | None = None,
     ) -> Response | None:
         """Do `Backend.read` with a GET, or return an error response with `sink` untouched.
 
-        `sink` may be a `DirectSink`. `describe` builds the stat from a reply's headers and the
-        file's size; its version is held to `request.version`. `stat` asks the store, and is called
-        only if a reply does not give the size, or if it is a 416 and `describe` finds no version.
+        The reply's range is checked, and its body goes straight to where warmfs wants it, without
+        the GIL. That takes the very `sink` that `Backend.read` was given, and not a wrapper.
+
+        `describe` builds the stat from a reply's headers and the file's size; its version is held
+        to `request.version`. `stat` asks the store, and is called only if a reply does not give the
+        size, or if it is a 416 and `describe` finds no version. `intercept` sees a 200 or a 206
+        first. It returns True if it has dealt with it, and otherwise leaves the body alone.
         """
 
         def consume(exchange: Exchange, head: Response) -> Response | None:
+            if head.status in (200, 206) and intercept:
+                exchange.watch(None)  # It may go on after this range, for other readers.
+                if intercept(head, iter(exchange.next_chunk, b"")):
+                    return None
+                exchange.watch(sink)
             if head.status in (200, 206, 416):
                 _deliver(exchange, request, check_range(request, head, describe, stat), sink)
                 return None
@@ -156,7 +183,7 @@ class Transport:
             raise OSError(errno.ECANCELED, "the interpreter is shutting down; use atexit instead")
         on_cancel = getattr(request.sink, "on_cancel", None)
         while True:
-            route, slot = self.route(request.url), None
+            route, slot = self._route(request.url), None
             try:
                 slot = connections.try_acquire(route) or _wait_for_slot(route, request.sink)
                 try:
@@ -199,6 +226,14 @@ class Transport:
             head = exchange.begin(method, url.encode("ascii"), header_lines(headers), body)
             if head.status == 407:
                 raise _refused_by_proxy(407, request)
+            if self._obey_retry_after and head.transient and (pause := asked_pause(head.headers)):
+                raise TransientError(
+                    f"HTTP {head.status}: the server asks for a pause of {pause} s: "
+                    f"{public_url(url)!r}",
+                    throttled=True,
+                    status=head.status,
+                    retry_after=pause,
+                )
             return consume(exchange, head)
         finally:
             if body is not None:
@@ -223,7 +258,7 @@ class Transport:
             return False
         return True
 
-    def route(self, url: str) -> Route:
+    def _route(self, url: str) -> Route:
         match = _ORIGIN.match(url)
         if match is None:
             raise ValueError(f"not an http or https URL: {public_url(url)!r}")
@@ -386,10 +421,3 @@ def _refused_by_proxy(status: int, request: _Request) -> OSError:
     advice = "; put a user name and password in its URL" if status == 407 else ""
     message = f"{request.method} {public_url(request.url)}: the proxy refused with HTTP {status}"
     return OSError(errno.EIO, f"{message}{advice}, or name the host in NO_PROXY")
-
-
-def public_url(url: str) -> str:
-    """The URL without a password or the values in its query, which may grant access."""
-    address, mark, query = url.partition("?")
-    address = re.sub(r"(?<=://)[^/]*@", "", address)
-    return address + mark + re.sub(r"=[^&]*", "=...", query)
