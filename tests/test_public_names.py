@@ -96,10 +96,12 @@ CLASSES = {
         capabilities copy delete delete_many endpoint identity list make_directory map_region
         normalize open_writer read remove_directory rename retry root set_metadata sign
         split_revision stat writer_class
+        options_from_url refresh
     """,
     "Capability": """
         APPEND CONDITIONAL_WRITE COPY DELETE_MANY DIRECTORIES LOCAL MARKERS MEMORY_REGION METADATA
         NONE RECURSIVE_LIST RENAME REVISIONS SIGN WRITE
+        BUCKETS CANCELLABLE NO_LISTING SNAPSHOT URLS
     """,
     "Checksum": "algorithm value",
     "FileStat": "checksum details is_dir is_link mtime_ns partial path size version",
@@ -200,6 +202,7 @@ COMMANDS = {
 PICKLED = {
     "warmfs._settings": "Settings",
     "warmfs._stats": "Stats",
+    "warmfs._util.urls": "SecretPath",
     "warmfs.front._hints": "Prefetch iter_files prefetch",
     "warmfs.front._otel": "export_metrics",
     "warmfs.front._reader": "_reopen",

@@ -119,7 +119,7 @@ def test_plugins_says_why_one_failed(cli, monkeypatch):
     assert "No module named 'no_such_module'" in found["broken"]["error"]
     lines = cli("plugins").lines
     assert "No module named 'no_such_module'" in lines[-1]
-    assert "  versions      ABI 1, API 1" in lines
+    assert any(line.startswith("  versions      filesystem ABI 1, API 2; ") for line in lines)
 
 
 @pytest.mark.parametrize(("choice", "label"), [("auto", "gcsfs"), ("uncached", "uncached")])

@@ -259,7 +259,7 @@ def test_dircache_controls_the_listings(stores, forget):
 class OtherBackend(GCSBackend):
     """As a plugin from elsewhere, which knows nothing of the built-in backends' extras."""
 
-    _has_buckets = False
+    capabilities = GCSBackend.capabilities & ~plugins.Capability.BUCKETS
     official_client = list_versions = None
 
 

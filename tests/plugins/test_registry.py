@@ -72,12 +72,28 @@ def test_another_abi_is_refused_naming_the_plugin_and_both_numbers(registry, gro
     assert registry.schemes() == []
 
 
-@pytest.mark.parametrize("api", [0, 2])
+@pytest.mark.parametrize("api", [0, 3])
 def test_another_api_warns_and_drops_what_is_absent(registry, api):
     backend = declaring(Capability.COPY | Capability.SIGN, sign=lambda *a: "", teleport=print)
-    with pytest.warns(RuntimeWarning, match=f"'odd'.*filesystem API {api}.*API 1"):
+    with pytest.warns(RuntimeWarning, match=f"'odd'.*filesystem API {api}.*API 2"):
         registry.register(make("odd", "x", backend=backend, filesystem=Version(1, api)))
     assert registry.lookup("x").capabilities == Capability.SIGN
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("api", "implied"), [(1, {}), (2, {"account": "a/b"})])
+def test_an_earlier_api_loads_quietly_and_keeps_its_own_names(registry, api, implied):
+    method = staticmethod(lambda path: {"account": path})
+    backend = declaring(Capability.NONE, options_from_url=method)
+    registry.register(make("old", "x", backend=backend, filesystem=Version(1, api)))
+    assert registry.lookup("x").options_from_url("a/b") == implied
+
+
+def test_only_a_backend_that_cannot_list_may_lack_list(registry):
+    with pytest.raises(PluginError, match="required list"):
+        registry.register(make("odd", "x", backend=declaring(Capability.NONE, list=None)))
+    registry.register(make("odd", "x", backend=declaring(Capability.NO_LISTING, list=None)))
+    assert registry.schemes() == ["x"]
 
 
 def test_write_modes_go_when_write_does(registry):

@@ -14,11 +14,12 @@ from typing import Any, Literal, NamedTuple
 from warmfs._core.runtime import runtime
 from warmfs._core.store import Store
 from warmfs._core.tree.namespace import Namespace
-from warmfs._core.tree.paths import Location
+from warmfs._core.tree.paths import Location, basename
 from warmfs._core.tree.visible import VisibleNamespace
 from warmfs._core.write.file import Compressor, WriteFile
 from warmfs._core.write.unwinding import Caller, unclean_caller
 from warmfs._util.fork import reset_after_fork
+from warmfs._util.urls import split_secrets
 from warmfs.errors import UnsupportedError, os_error
 from warmfs.plugins import Capability, WriteRequest
 
@@ -75,19 +76,23 @@ class Storage:
     def locate(self, given: str, revision: str | None = None) -> Location:
         """Parse a URL or a path. `revision` is one that the user asked for in another way."""
         path = literal = self.normalize(given)
-        in_path = None
+        in_path, slash = None, given.endswith("/") and not self.store.has_urls
         if self._version_aware:
             path, in_path = self.store.backend.split_revision(literal)
         if revision is None:
-            return Location(path, in_path, given.endswith("/"), literal)
+            return Location(path, in_path, slash, literal)
         self.store.require(Capability.REVISIONS, "reading a kept version")
         if in_path not in (None, revision):
             raise ValueError(f"two revisions of {path!r} were given: {in_path} and {revision}")
-        return Location(path, revision, given.endswith("/"), literal)
+        return Location(path, revision, slash, literal)
 
     def url(self, path: str) -> str:
         """How a user would name `path` to `warmfs.open`."""
         return path if self.has_os_paths else f"{self.scheme}://{path}"
+
+    def name(self, path: str) -> str:
+        """What a copy of `path` is called inside a directory."""
+        return basename(split_secrets(path)[1] if self.store.has_urls else path)
 
     def is_bucket(self, path: str) -> bool:
         return self.has_buckets and "/" not in path

@@ -92,11 +92,14 @@ class Store:
         self.backend = backend
         self.capabilities = capabilities
         self.local = Capability.LOCAL in capabilities
-        self.has_buckets = has_buckets or backend._has_buckets
+        self.has_buckets = has_buckets or Capability.BUCKETS in capabilities
+        self.can_list = Capability.NO_LISTING not in capabilities
+        self.has_urls = Capability.URLS in capabilities
+        self.cancellable = Capability.CANCELLABLE in capabilities
         self.counters = runtime.counters(name)
         self._cache = cache
         # The kernel already caches a local file's attributes, and knows when they change.
-        default = 0 if self.local or not cache else None
+        default = 0 if self.local or not cache or Capability.SNAPSHOT in capabilities else None
         self.max_age = default if max_age is None else max_age
         self.listing_max_age = self.max_age if listing_max_age is None else listing_max_age
         kind = type(backend)

@@ -5,6 +5,13 @@ import re
 _IN_TEXT = re.compile(r"https?://[^\s'\"]+")
 
 
+def split_secrets(path: str) -> tuple[str, str, str]:
+    """Cut a URL without its scheme into "user:password@", the address, and "?query"."""
+    address, mark, query = path.partition("?")
+    login = address[: address.partition("/")[0].rfind("@") + 1]
+    return login, address[len(login) :], mark + query
+
+
 def public_url(url: str) -> str:
     """The URL, which may lack its scheme, without a password or the values in its query."""
     address, mark, query = url.partition("?")

@@ -200,8 +200,8 @@ def _open(
         raise ValueError(f"framework must be 'numpy' or 'torch', not {framework!r}")
     if framework == "torch":
         _torch.import_torch()
-    files, is_folder = Files(url, storage_options), os.fspath(url).endswith("/")
-    prefix = files.url.removesuffix(".index")
+    files = Files(url, storage_options)
+    prefix, is_folder = files.url.removesuffix(".index"), files.is_folder
     if read_all and variant is None and not (is_folder or prefix.endswith(FILE_SUFFIXES)):
         # Most TensorFlow checkpoints have one shard. Guessing so saves a round trip.
         files.open_ahead(f"{prefix}.data-00000-of-00001")

@@ -12,8 +12,9 @@ from typing import IO, Any, TypeVar
 
 from warmfs._core.read.version import Version
 from warmfs._util.pool import Pool, Task
+from warmfs._util.urls import split_secrets
 from warmfs.checkpoint._layout import CheckpointError, bad, describe
-from warmfs.errors import ChecksumError, FileChangedError, changed
+from warmfs.errors import ChecksumError, FileChangedError, UnsupportedError, changed
 from warmfs.front._entry import ReadFile, resolve, storage_of, version_of
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ class Files:
     """The file that `open_ahead` has just asked about."""
     _listed: Mapping[str, str] = MappingProxyType({})
     """The versions that `children` has found. A handle at one of those needs no second look."""
+    _login = _query = ""
+    """Those of a web address. Every file is asked for with them, and named without them."""
 
     def __init__(
         self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
@@ -42,6 +45,10 @@ class Files:
         scheme, separator, _ = url.partition("://")
         self._scheme = scheme + separator if separator else ""
         self._handles: dict[str, ReadFile] = {}
+        self.is_folder = url.endswith("/")
+        if storage_of(self._fs).store.has_urls:
+            self._login, address, self._query = split_secrets(path)
+            path, self.is_folder = address.rstrip("/"), address.endswith("/")
         self.url: str = self._scheme + path
         """What the user named, with no "/" at the end."""
 
@@ -122,6 +129,8 @@ class Files:
 
     def children(self, folder: str) -> tuple[set[str], set[str]]:
         """The names of the files, and of the folders, in a folder."""
+        if not storage_of(self._fs).store.can_list:
+            raise UnsupportedError(describe(folder, "its store cannot list"))
         path = self._path(folder)
         found: dict[bool, set[str]] = {False: set(), True: set()}
         for info in self._fs.ls(path, detail=True, refresh=True):
@@ -191,7 +200,7 @@ class Files:
             self.version(url).discard()
 
     def _path(self, url: str) -> str:
-        return url.partition("://")[2] if self._scheme else url
+        return self._login + url.partition("://")[2] + self._query if self._scheme else url
 
 
 def while_importing(module: str, request: Callable[[], T]) -> T:

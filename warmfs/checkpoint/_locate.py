@@ -7,6 +7,7 @@ from functools import partial
 from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._folders import SAVED_MODEL_INDEX, STATE_FILE, choose, usual_names
 from warmfs.checkpoint._layout import brief, describe
+from warmfs.errors import UnsupportedError
 
 FILE_SUFFIXES = (".safetensors", ".json", ".index", ".pt", ".pth", ".bin", ".pb")
 
@@ -84,10 +85,12 @@ def _first(attempts: Collection[Callable[[], str]]) -> str | None:
 def _in_folder(files: Files, folder: str, variant: str | None) -> str:
     try:
         names, folders = files.children(folder)
-    except PermissionError:
+    except (PermissionError, UnsupportedError) as refusal:
         guesses = usual_names(variant) + ([SAVED_MODEL_INDEX] if variant is None else [])
         if found := _first([partial(_opened, files, posixpath.join(folder, n)) for n in guesses]):
             return found
+        if isinstance(refusal, UnsupportedError):
+            raise FileNotFoundError(describe(folder, "it has no file of a usual name")) from None
         raise
     try:
         return _opened(files, posixpath.join(folder, choose(names, folders, folder, variant)))

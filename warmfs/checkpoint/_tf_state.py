@@ -2,12 +2,15 @@
 
 import posixpath
 import re
+from contextlib import suppress
 
 from google.protobuf import text_format
 
 from warmfs.checkpoint._layout import bad, brief
 from warmfs.checkpoint._text import decode
 from warmfs.checkpoint._tf_messages import StateMessage
+from warmfs.errors import PluginError
+from warmfs.front._entry import canonical_scheme
 
 MAX_STATE_BYTES = 16 << 20
 
@@ -58,4 +61,6 @@ def _split(url: str) -> tuple[str, str]:
     if not match:
         return "", url
     scheme = match[1]
-    return {"file": "", "gcs": "gs", "s3a": "s3"}.get(scheme, scheme), url[match.end() :]
+    with suppress(PluginError):  # TensorFlow has schemes that no plugin serves.
+        scheme = canonical_scheme(scheme)
+    return "" if scheme == "file" else scheme, url[match.end() :]

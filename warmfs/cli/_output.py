@@ -12,6 +12,8 @@ from typing import Any
 
 import click
 
+from warmfs._util.urls import public_text
+
 Advance = Callable[[int], None]
 
 _BAR_DELAY_SECONDS = 0.5
@@ -61,7 +63,7 @@ def say(*lines: str) -> None:
 
 def complain(message: str) -> None:
     wipe = "\r\x1b[K" if _bars else ""  # The bar comes back below, at its next step.
-    print(f"{wipe}warmfs: {escape(message)}", file=sys.stderr, flush=True)
+    print(f"{wipe}warmfs: {escape(public_text(message))}", file=sys.stderr, flush=True)
 
 
 def say_table(rows: Iterable[Sequence[str]], align: str, indent: str = "") -> None:

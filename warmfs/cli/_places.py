@@ -98,7 +98,7 @@ def places(
 
     Local files bypass the cache unless `cache_local`: the kernel has its own.
     """
-    from warmfs.front._entry import canonical_scheme
+    from warmfs.front._entry import canonical_scheme, options_from_url
 
     if "" in urls:
         raise click.UsageError("a URL is empty")
@@ -112,7 +112,7 @@ def places(
         raise click.UsageError(f"say which store the option {key} is for: {spellings}")
     found = []
     for url, scheme, kind in zip(urls, schemes, kinds, strict=True):
-        chosen = nested(
+        chosen = options_from_url(url) | nested(
             option
             for option in options
             if (canonical_scheme(option.scheme) == kind if option.scheme else kind in owners)

@@ -12,7 +12,8 @@ be. `checkpoint`, `gfile` and `cli` import no other private module of this packa
 from warmfs._core.read.version import Version
 from warmfs._core.storage import Storage
 from warmfs.front._reader import ReadFile
-from warmfs.front._schemes import WarmFileSystem, class_for, filesystem, resolve
+from warmfs.front._schemes import WarmFileSystem, class_for, filesystem, options_from_url, resolve
+from warmfs.plugins._registry import registry
 
 __all__ = [
     "ReadFile",
@@ -20,6 +21,7 @@ __all__ = [
     "canonical_scheme",
     "filesystem",
     "open_reader",
+    "options_from_url",
     "resolve",
     "storage_of",
     "version_of",
@@ -32,7 +34,7 @@ def storage_of(fs: WarmFileSystem) -> Storage:
 
 def canonical_scheme(scheme: str) -> str:
     """The one name for all of a store's schemes, such as "gs" for "gcs" and "warmgs"."""
-    return class_for(scheme)._scheme
+    return registry.lookup(class_for(scheme)._scheme).schemes[0]
 
 
 def open_reader(fs: WarmFileSystem, path: str, revision: str | None = None) -> ReadFile:

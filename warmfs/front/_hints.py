@@ -44,7 +44,7 @@ _readers = Pool("warmfs-iterate", 128)
 
 
 class _Resolver:
-    """One filesystem for each scheme. fsspec would make another for each of our threads."""
+    """One filesystem for each store. fsspec would make another for each of our threads."""
 
     def __init__(self, options: Mapping[str, Any] | None) -> None:
         self._options = options
@@ -53,7 +53,7 @@ class _Resolver:
     def __call__(self, url: Url) -> _File:
         text = os.fspath(url)
         scheme, separator, _ = text.partition("://")
-        key = scheme if separator else ""
+        key = f"{scheme}{_schemes.options_from_url(text) or ''}" if separator else ""
         if (fs := self._known.get(key)) is None:
             fs = self._known.setdefault(key, _schemes.resolve(text, self._options)[0])
         return fs._store, *fs._locate(text)

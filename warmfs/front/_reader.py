@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from warmfs._core.read.file import Reader
 from warmfs._core.read.version import Version
 from warmfs._core.store import Store
+from warmfs._util.urls import SecretPath, public_url
 from warmfs.plugins import FileStat
 
 
@@ -67,7 +68,8 @@ class ReadFile(Reader):
         return bytes(data)
 
     def __repr__(self) -> str:
-        return f"<warmfs file {self.full_name!r} for reading>"
+        name = public_url(self.full_name) if isinstance(self.path, SecretPath) else self.full_name
+        return f"<warmfs file {name!r} for reading>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()

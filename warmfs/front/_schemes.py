@@ -45,9 +45,9 @@ class WarmFileSystem(CommonMethods):
     ) -> "WarmFileSystem":
         first = target[0] if isinstance(target, list | tuple) and target else target
         match = _URL.match(first) if isinstance(first, str) else None
-        if match is None or match[1] in (*self.protocol, self._scheme):
+        if match is None or match[1] in self.protocol or self._serves(match[1]):
             return self if options is None else type(self)(**options)
-        return filesystem(match[1], **(options or {}))
+        return resolve(match.string, options)[0]
 
 
 class WarmGCSFileSystem(GcsfsMethods, WarmFileSystem):
@@ -114,8 +114,15 @@ def resolve(
     """The filesystem and the path for a URL or a local path."""
     text = os.fspath(url)
     match = _URL.match(text)
-    fs = filesystem(match[1] if match else "file", **(storage_options or {}))
-    return fs, fs._strip_protocol(text)
+    cls = class_for(match[1] if match else "file")
+    fs = cls(**{**cls._options_from_url(text), **(storage_options or {})})
+    return fs, fs._storage.normalize(text)
+
+
+def options_from_url(url: str) -> dict[str, Any]:
+    """The storage options that a URL implies, such as the account in its host name."""
+    match = _URL.match(url)
+    return class_for(match[1])._options_from_url(url) if match else {}
 
 
 def open(url: str | os.PathLike[str], mode: str = "rb", **options: Any) -> Any:

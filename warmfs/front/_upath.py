@@ -1,11 +1,17 @@
 """universal-pathlib's classes for warmfs's own schemes. Only its entry points import this."""
 
+from importlib.metadata import entry_points
+
 import fsspec
 from upath import UPath
 from upath._flavour import WrappedFileSystemFlavour
 from upath.implementations.cloud import CloudPath
 
-_BUCKET_SCHEMES = ("warmgs", "warmgcs", "warms3", "warms3a")
+_BUCKET_SCHEMES = [
+    entry.name
+    for entry in entry_points(group="universal_pathlib.implementations")
+    if entry.value == f"{__name__}:WarmBucketPath"
+]
 
 
 class WarmBucketPath(CloudPath):

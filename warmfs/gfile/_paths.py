@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warmfs._core.storage import Storage
 from warmfs._core.tree.paths import Location
 from warmfs.errors import not_found
-from warmfs.front._entry import WarmFileSystem, filesystem, storage_of
+from warmfs.front._entry import WarmFileSystem, filesystem, options_from_url, storage_of
 from warmfs.plugins import FileStat
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -76,7 +76,7 @@ def locate(path: Path) -> Located:
     """As in TensorFlow, a local path is cleaned by its spelling alone, and "~" is just a name."""
     name = text(path)
     match = URL.match(name)
-    fs = filesystem(match[1] if match else "file")
+    fs = filesystem(match[1] if match else "file", **options_from_url(name))
     storage = storage_of(fs)
     if storage.has_os_paths:
         name = name[match.end() :] if match else name

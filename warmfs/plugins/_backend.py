@@ -18,7 +18,7 @@ from warmfs.plugins._retry import Retry
 
 
 class Capability(enum.Flag):
-    """What a backend offers beyond `stat`, `list` and `read`."""
+    """What a backend offers beyond `stat`, `list` and `read`, and from `LOCAL` on, its traits."""
 
     NONE = 0
     WRITE = enum.auto()
@@ -45,6 +45,20 @@ class Capability(enum.Flag):
     METADATA = enum.auto()
     LOCAL = enum.auto()
     """Calls are as cheap as system calls, so every open checks the file's version."""
+    BUCKETS = enum.auto()
+    """Top-level names are buckets, which `gfile` and the command line never create or delete. If
+    `details` has "md5Hash" or "ETag", they mean what they do on GCS and S3."""
+    NO_LISTING = enum.auto()
+    """The store cannot list, so `list` is not needed, and there are no directories."""
+    URLS = enum.auto()
+    """A path is a web address without its scheme. It has no wildcards in its query, and a final "/"
+    is part of it. Its password and its query are kept out of messages and of local names."""
+    CANCELLABLE = enum.auto()
+    """A stuck `read` keeps to `retry.deadline`, and returns soon after its sink stops being
+    `wanted`, as `Transport.read` does. So it may run on the caller's thread, which saves CPU."""
+    SNAPSHOT = enum.auto()
+    """The backend shows one state of the store until `refresh`, and remembers its own stats and
+    listings. warmfs caches only bytes, since another process may see another state."""
 
 
 class Checksum(NamedTuple):
@@ -206,10 +220,6 @@ class Backend:
     """Some buckets keep empty directories that only `_has_directory` and `_list_folders` find."""
     _has_moves: ClassVar[bool] = False
     """`_move` is worth trying."""
-    _leaves_unwanted_reads: ClassVar[bool] = False
-    """A stuck `read` is sure to return soon after its sink stops being `wanted`."""
-    _has_buckets: ClassVar[bool] = False
-    """Top-level names are buckets, which `gfile` and the command line never create or delete."""
     _has_os_paths: ClassVar[bool] = False
     """Paths are the operating system's own, so `os` functions understand them."""
     _files_hide_directories: ClassVar[bool] = False
@@ -251,6 +261,14 @@ class Backend:
         return path.strip("/")
 
     @classmethod
+    def options_from_url(cls, path: str) -> Mapping[str, Any]:
+        """The storage options that a path implies before it is normalised, such as an account.
+
+        Needs filesystem API 2. A filesystem refuses a path that implies another `endpoint`.
+        """
+        return {}
+
+    @classmethod
     def split_revision(cls, path: str) -> tuple[str, str | None]:
         """Split a revision off a path. Called only where the user set `version_aware`."""
         return path, None
@@ -266,7 +284,7 @@ class Backend:
         `NotADirectoryError`. Without them both give no entries, and the marker "a/b/" is the
         directory entry "a/b", also in the listing of "a/b" itself.
         """
-        raise NotImplementedError
+        raise self._unsupported("listing")
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         """Call `sink.begin`, then deliver the range in order, cut short only by the file's end.
@@ -327,12 +345,16 @@ class Backend:
         """
         raise self._unsupported("metadata")
 
+    def refresh(self, path: str) -> None:
+        """Move on to the store's present state, at least for `path` and below. Does no I/O."""
+        raise self._unsupported("refreshing")
+
     # Private traits of the built-in backends. The defaults suit a store that lacks the feature.
 
     def _has_directory(self, path: str) -> bool | None:
         """Whether a directory that is not real exists. None leaves that to a listing of it.
 
-        Only a backend with buckets is asked. It raises `FileNotFoundError` for a missing bucket.
+        Only a backend with `BUCKETS` is asked. It raises `FileNotFoundError` for a missing bucket.
         """
         return None
 

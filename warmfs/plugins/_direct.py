@@ -1,4 +1,4 @@
-"""A private extension of `Sink`, through which the built-in transport fills buffers in place."""
+"""A private extension of `Sink`, through which the transport fills buffers in place."""
 
 from collections.abc import Callable
 from typing import Protocol

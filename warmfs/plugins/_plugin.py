@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from warmfs.errors import PluginError
 from warmfs.plugins import abi
@@ -30,6 +31,16 @@ class Registration:
     capabilities: Capability
     """Those to rely on: what the backend declares, less what another API number leaves absent."""
 
+    @property
+    def schemes(self) -> list[str]:
+        """The plugin's schemes for this backend. The first is its name."""
+        return [name for name, backend in self.plugin.schemes.items() if backend is self.backend]
+
+    def options_from_url(self, path: str) -> Mapping[str, Any]:
+        """An earlier plugin may have a method of that name for a purpose of its own."""
+        _, api = self.plugin.versions.filesystem
+        return self.backend.options_from_url(path) if api >= 2 else {}
+
 
 _REQUIRED = ("stat", "list", "read")
 _WRITER_OPERATIONS = ("write", "commit", "abort")
@@ -47,6 +58,7 @@ _OPERATIONS: Mapping[Capability, tuple[str, tuple[str, ...]]] = {
     Capability.MEMORY_REGION: ("memory_region", ("map_region",)),
     Capability.SIGN: ("filesystem", ("sign",)),
     Capability.METADATA: ("filesystem", ("set_metadata",)),
+    Capability.SNAPSHOT: ("filesystem", ("refresh",)),
 }
 _WRITE_MODES = Capability.APPEND | Capability.CONDITIONAL_WRITE
 
@@ -61,7 +73,7 @@ def label(plugin: Plugin) -> str:
 
 
 def admit(plugin: object) -> dict[str, Registration]:
-    """The registration for each scheme, or `PluginError`. Warns of another API number."""
+    """The registration for each scheme, or `PluginError`. Warns of an unknown API number."""
     if not isinstance(plugin, Plugin):
         raise PluginError(f"expected a warmfs.plugins.Plugin, not {type(plugin).__name__}")
     if not isinstance(plugin.metadata, PluginMetadata) or not plugin.metadata.name:
@@ -95,7 +107,7 @@ def _refusal(plugin: Plugin, reason: str) -> PluginError:
 
 
 def _compare_versions(plugin: Plugin) -> dict[str, str]:
-    """Refuse another ABI number. Describe, by group, each API number that differs."""
+    """Refuse another ABI number. Describe, by group, each API number that is unknown."""
     other_apis = {}
     for group, ours in abi.CURRENT._asdict().items():
         try:
@@ -106,17 +118,18 @@ def _compare_versions(plugin: Plugin) -> dict[str, str]:
             raise _refusal(
                 plugin, f"it has {group} ABI {their_abi}, and this warmfs has ABI {ours.abi}"
             )
-        if their_api != ours.api:
+        if their_api not in range(1, ours.api + 1):
             other_apis[group] = f"{group} API {their_api}, and this warmfs has API {ours.api}"
     return other_apis
 
 
 def _effective(plugin: Plugin, backend: type[Backend], other_apis: Mapping[str, str]) -> Capability:
     name, declared = backend.__name__, backend.capabilities
-    if absent := list(_absent(backend, Backend, _REQUIRED)):
-        raise _refusal(plugin, f"{name} lacks the required {', '.join(absent)}")
     if not isinstance(declared, Capability):
         raise _refusal(plugin, f"{name}.capabilities is not a Capability")
+    required = ("stat", "read") if Capability.NO_LISTING in declared else _REQUIRED
+    if absent := list(_absent(backend, Backend, required)):
+        raise _refusal(plugin, f"{name} lacks the required {', '.join(absent)}")
     if declared & _WRITE_MODES and Capability.WRITE not in declared:
         raise _refusal(plugin, f"{name} declares {(declared & _WRITE_MODES).name} without WRITE")
     effective = declared

@@ -38,6 +38,10 @@ __all__ = [
 
 _log = logging.getLogger("warmfs.plugins")
 
+# Built-in plugins for schemes that were free in the first release. A plugin from elsewhere may have
+# served one since, and keeps it without `replace`.
+_YIELDING = frozenset(f"warmfs.filesystems.{name}:plugin" for name in ("azure", "hf", "http"))
+
 Watcher = Callable[[str, bool], None]
 
 
@@ -67,7 +71,7 @@ class _State(NamedTuple):
 
     records: tuple[_Record, ...] = ()
     table: Mapping[str, Registration] = {}
-    """Derived from `records`: the last one with a scheme serves it."""
+    """Derived from `records`: the last one with a scheme serves it. Yielding ones are first."""
     loaded: frozenset[str] = frozenset()
     """Targets of entry points that are done with, so that a removed plugin stays removed."""
 
@@ -161,7 +165,7 @@ class Registry:
 
     def _entries(self) -> list["EntryPoint"]:
         if self._found is None:
-            self._found = list(self._discover())
+            self._found = sorted(self._discover(), key=lambda entry: entry.value in _YIELDING)
         return self._found
 
     def _load(
@@ -217,9 +221,12 @@ class Registry:
 
 
 def _with(state: _State, record: _Record, replace: bool) -> _State:
+    if record.source in _YIELDING and not replace:
+        return state._replace(records=(record, *state.records))
+    yielding = [known.plugin for known in state.records if known.source in _YIELDING]
     for scheme in record.schemes:
         owner = state.table.get(scheme)
-        if owner and owner.plugin != record.plugin and not replace:
+        if owner and owner.plugin not in (record.plugin, *yielding) and not replace:
             raise PluginError(
                 f"{label(record.plugin)} is refused: {label(owner.plugin)} already serves the "
                 f"scheme {scheme!r}; register it with replace=True to take over"

@@ -1,8 +1,8 @@
 """The numbers that say whether a plugin and this warmfs can work together.
 
-Each group of operations has two. The API number rises when an operation is added; a plugin with
-another one still loads, with a warning. The ABI number rises for any other change; a plugin with
-another one is refused.
+Each group of operations has two. The API number rises when an operation is added; a plugin with an
+earlier one loads as it always did, and one with an unknown one loads with a warning. The ABI number
+rises for any other change; a plugin with another one is refused.
 """
 
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ class Versions(NamedTuple):
     memory_region: Version = Version(abi=1, api=1)
 
 
-CURRENT = Versions()
-"""What this warmfs implements."""
+CURRENT = Versions(filesystem=Version(abi=1, api=2))
+"""What this warmfs implements. Filesystem API 2 adds `options_from_url` and `refresh`."""
 
 
 @dataclass(frozen=True)

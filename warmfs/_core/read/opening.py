@@ -121,7 +121,7 @@ class Opening:
         # Handing a request to another thread and back costs CPU that a small file notices. That
         # is paid if the backend might stay stuck after a hedge has won, and if the store is
         # throttling, when it is the number of threads that spares it.
-        if store.backend._leaves_unwanted_reads and store.scheduler.limiter.limit >= INITIAL_LIMIT:
+        if store.cancellable and store.scheduler.limiter.limit >= INITIAL_LIMIT:
             self._fetch()
         else:
             self._answered = Latch()

@@ -67,9 +67,8 @@ class Download:
 
     @property
     def overdue(self) -> bool:
-        """The built-in backends keep to the deadline themselves. Others are told to give up."""
-        backend = self.store.backend
-        return self._idle > backend.retry.deadline and not backend._leaves_unwanted_reads
+        """Cancellable backends keep to the deadline themselves. Others are told to give up."""
+        return self._idle > self.store.backend.retry.deadline and not self.store.cancellable
 
     def run(self) -> None:
         """Return once the range is delivered or no longer wanted."""
@@ -198,7 +197,7 @@ def _cores() -> int:
 
 
 class _Attempt:
-    """The sink of one request to the backend. The built-in ones use it as a `DirectSink`."""
+    """The sink of one request to the backend. A `Transport` uses it as a `DirectSink`."""
 
     __slots__ = (
         "_download", "_idle", "_seen", "_stop", "answered", "elapsed", "position", "receiver",

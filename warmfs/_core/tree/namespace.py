@@ -22,7 +22,7 @@ from warmfs._core.tree.paths import (
     literal_prefix,
 )
 from warmfs._util.pool import Pool
-from warmfs.errors import not_found, os_error
+from warmfs.errors import UnsupportedError, not_found, os_error
 from warmfs.plugins import Capability, FileStat, ListRequest
 
 bulk = Pool("warmfs-bulk", 64)
@@ -79,7 +79,7 @@ class Namespace:
     ) -> FileStat:
         """The file or directory. `slash` says that only a directory will do."""
         store = self.store
-        if self.real_directories or revision:
+        if self.real_directories or revision or not store.can_list:
             stat = store.stat(path, revision, complete)
             if slash and not stat.is_dir:
                 raise os_error(ENOTDIR, path)
@@ -131,6 +131,8 @@ class Namespace:
         self, path: str, prefix: str = "", fresh: bool = False, slash: bool = False
     ) -> list[FileStat]:
         """A directory's children, or a file alone."""
+        if not self.store.can_list:
+            return [self._unlisted_file(path)]
         try:
             entries = self._list(path, prefix, False, fresh)
         except NotADirectoryError:
@@ -223,6 +225,8 @@ class Namespace:
         look = self.info if required else self.find_info
         if fresh:
             self.store.forget(path)
+        if not self.store.can_list:
+            return [self._unlisted_file(path)]
         if self.real_directories:
             top = look(path, slash=slash)
             if top is None or not top.is_dir:
@@ -287,9 +291,13 @@ class Namespace:
             and (stat.path != root or (root and rest == "**"))
         ]
 
+    def has_wildcard(self, path: str) -> bool:
+        """In a URL, "?" starts the query, and brackets may hold an IPv6 address."""
+        return "*" in path.partition("?")[0] if self.store.has_urls else has_wildcard(path)
+
     def is_pattern(self, path: str) -> bool:
         """A name that exists is that name, whatever characters it holds."""
-        return has_wildcard(path) and self.find_info(path) is None
+        return self.has_wildcard(path) and self.find_info(path) is None
 
     def expand(
         self,
@@ -317,12 +325,26 @@ class Namespace:
             raise not_found(path)
         return Expansion(entries, globbed, revision)
 
+    def _unlisted_file(self, path: str) -> FileStat:
+        """Where nothing can be listed, a name that is not a file may yet be a directory."""
+        with suppress(FileNotFoundError):
+            if not path.endswith("/"):
+                return self.info(path, complete=True)
+        raise self._cannot_list(path)
+
+    def _cannot_list(self, path: str) -> UnsupportedError:
+        name = self.store.name
+        return UnsupportedError(
+            f"{path!r} is not a file, and {name}:// cannot list: name each file"
+        )
+
     def _implied(self, path: str) -> FileStat:
         return implied(path, self.store.backend._directory_details(path))
 
     def _has_directory(self, path: str) -> bool:
-        backend = self.store.backend
-        answer = self.store.call(backend._has_directory, path) if backend._has_buckets else None
+        store = self.store
+        asks = Capability.BUCKETS in store.capabilities
+        answer = store.call(store.backend._has_directory, path) if asks else None
         if answer is None:
             return next(self.iter_entries(ListRequest(path, limit=1)), None) is not None
         return answer
@@ -348,6 +370,8 @@ class Namespace:
             path, entries = nameless, self._list(nameless, "", False, fresh)
 
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
+        if not self.store.can_list:
+            raise self._cannot_list(path)
         return self.store.listing(ListRequest(path, prefix, recursive), fresh, self._names_only)
 
     def iter_entries(self, request: ListRequest) -> Iterator[FileStat]:

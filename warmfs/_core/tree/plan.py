@@ -111,7 +111,7 @@ class Planner:
         if is_dir and source.slash:
             return target.literal
         if target.slash or self.is_directory(target.literal):
-            return self.inside(target.literal, basename(path), path)
+            return self.inside(target.literal, self.source.name(path), path)
         return writable_path(target)
 
     def inside(self, top: str, name: str, source: str) -> str:
@@ -288,7 +288,7 @@ class Planner:
             top = self.inside(top, basename(base), base)
             return self._rebase(self._to_copy(found), base, top, found.revision)
         return [
-            Pair(stat, self.inside(top, basename(stat.path), stat.path), found.revision)
+            Pair(stat, self.inside(top, self.source.name(stat.path), stat.path), found.revision)
             for stat in found.entries
             if not stat.is_dir
         ]

@@ -57,12 +57,12 @@ class GCSBackend(Backend):
         | Capability.DELETE_MANY
         | Capability.SIGN
         | Capability.METADATA
+        | Capability.BUCKETS
+        | Capability.CANCELLABLE
     )
     writer_class = ObjectWriter
-    _has_buckets = True
     _has_folders = True
     _has_moves = True
-    _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(options)

@@ -60,11 +60,11 @@ class S3Backend(Backend):
         | Capability.DELETE_MANY
         | Capability.SIGN
         | Capability.METADATA
+        | Capability.BUCKETS
+        | Capability.CANCELLABLE
     )
     writer_class = PartWriter
-    _has_buckets = True
     _files_hide_directories = True
-    _leaves_unwanted_reads = True
 
     def __init__(self, **options: Any) -> None:
         parsed = parse_options(options)

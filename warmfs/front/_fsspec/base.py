@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from inspect import getattr_static
 from typing import Any, ClassVar, NamedTuple
 
 from fsspec import AbstractFileSystem
@@ -14,6 +15,7 @@ from warmfs._core.tree.paths import Location
 from warmfs._core.tree.visible import VisibleNamespace
 from warmfs._settings import parse, parse_seconds, parse_switch
 from warmfs._util.fork import reset_after_fork
+from warmfs._util.urls import SecretPath, public_url
 from warmfs.front._fsspec.attributes import Computed
 from warmfs.front._fsspec.dircache import ListingControls
 from warmfs.front._fsspec.instances import BoundedCaching
@@ -30,7 +32,7 @@ _NOT_FOR_BACKENDS = frozenset(
     }
 )  # fmt: skip
 
-_SECRET_WORDS = ("token", "secret", "key", "password", "credential")
+_SECRET_WORDS = ("token", "secret", "key", "password", "credential", "connection_string", "headers")
 
 
 class _PerThread(threading.local):
@@ -131,7 +133,8 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
             has_buckets=self._has_buckets,
         )
         aware = bool(parse("version_aware", parse_switch, version_aware))
-        return _snapshot(options), Storage(self._scheme, store, self._normalizer(), aware)
+        normalize = self._normalizer(backend, options)
+        return _snapshot(options), Storage(self._scheme, store, normalize, aware)
 
     def _apply_options(self, reconnect: bool = False) -> Storage:
         """The engine for the options as they are now. Raises while one of them is invalid.
@@ -192,13 +195,26 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
     def _make_backend(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
         """The backend, its capabilities, and the name that all its schemes share."""
         registration = registry.lookup(self._scheme)
-        schemes = registration.plugin.schemes
-        name = next(scheme for scheme in schemes if schemes[scheme] is registration.backend)
-        return name, registration.backend(**options), registration.capabilities
+        backend = registration.backend(**options)
+        return registration.schemes[0], backend, registration.capabilities
 
-    def _normalizer(self) -> Callable[[str], str]:
+    def _normalizer(self, backend: Backend, options: Mapping[str, Any]) -> Callable[[str], str]:
         """What the engine parses paths with. It must not keep this filesystem alive."""
-        return self._strip_protocol
+        cls, method = type(self), "options_from_url"
+        if getattr_static(backend, method) is getattr_static(Backend, method):
+            return self._strip_protocol
+        accepted: list[Mapping[str, Any]] = [{}]
+
+        def normalize(text: str) -> str:
+            """Normalising drops what a URL says of its store, so that is checked first."""
+            if (implied := cls._options_from_url(text)) not in accepted:
+                if type(backend)(**{**options, **implied}).endpoint() != backend.endpoint():
+                    raise ValueError(f"{text!r} is in another store than this filesystem's")
+                accepted.append(implied)
+            path: str = cls._strip_protocol(text)
+            return path
+
+        return normalize
 
     # fsspec keeps a transaction in `_intrans` and `_transaction`. Here they are per thread, so
     # that a transaction does not capture the writes of other threads, or of a forked child.
@@ -236,11 +252,34 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
         if not isinstance(text, str):
             raise TypeError(f"a path must be text, not {type(path).__name__}")
         scheme, found, rest = text.partition("://")
-        if found and (scheme in cls.protocol or scheme == cls._scheme):
+        if found and cls._serves(scheme):
             text = rest
         elif found and scheme.isalnum():
-            raise ValueError(f"{text!r} is not a path of the {cls._scheme!r} filesystem")
-        return registry.lookup(cls._scheme).backend.normalize(text)
+            shown = public_url(text) if "http" in scheme else text
+            raise ValueError(f"{shown!r} is not a path of the {cls._scheme!r} filesystem")
+        registration = registry.lookup(cls._scheme)
+        path = registration.backend.normalize(text)
+        if ("?" in path or "@" in path) and Capability.URLS in registration.capabilities:
+            return SecretPath(path)
+        return path
+
+    @classmethod
+    def _serves(cls, scheme: str) -> bool:
+        """Whether a URL's scheme is this class's, or another name for the same backend."""
+        if scheme in cls.protocol or scheme == cls._scheme:
+            return True
+        return scheme.removeprefix("warm") in registry.lookup(cls._scheme).schemes
+
+    @classmethod
+    def _options_from_url(cls, url: str) -> dict[str, Any]:
+        scheme, found, rest = url.partition("://")
+        if not (found and cls._serves(scheme)):
+            rest = url
+        return dict(registry.lookup(cls._scheme).options_from_url(rest))
+
+    @classmethod
+    def _get_kwargs_from_urls(cls, path: str) -> dict[str, Any]:
+        return cls._options_from_url(path)
 
     @property
     def fsid(self) -> str:

@@ -17,7 +17,7 @@ from warmfs.errors import UnsupportedError
 from warmfs.front._fsspec.base import BaseFileSystem
 from warmfs.front._fsspec.keywords import check_call_options
 from warmfs.front._fsspec.versions import KeptVersions
-from warmfs.plugins import FileStat, ListRequest
+from warmfs.plugins import Capability, FileStat, ListRequest
 
 Info = dict[str, Any]
 
@@ -182,7 +182,7 @@ class Listing(BaseFileSystem):
         pattern, revision, slash, literal = self._location(path)
         if revision is None and kwargs.get("versions"):
             found = self._kept_versions().glob(pattern, maxdepth)
-        elif revision is None and has_wildcard(pattern):
+        elif revision is None and self._names.has_wildcard(pattern):
             names = self._names.with_folders() if slash else self._names
             names = names if detail else names.names_only()
             found = names.glob(pattern, maxdepth, slash, refresh)
@@ -259,7 +259,7 @@ class Listing(BaseFileSystem):
 
         def expand(given: Any) -> list[str]:
             location = self._location(given)
-            pattern = has_wildcard(location.path) and not assume_literal
+            pattern = self._names.has_wildcard(location.path) and not assume_literal
             if location.revision or not (recursive or pattern):
                 return [location.literal]
             if assume_literal:
@@ -280,6 +280,8 @@ class Listing(BaseFileSystem):
     def invalidate_cache(self, path: Any = None) -> None:
         """Ask the store again about `path` and all below it. Unchanged files keep their blocks."""
         location = self._location(path) if path else None
+        if Capability.SNAPSHOT in self._store.capabilities:
+            self._store.backend.refresh(location.literal if location else self._storage.root)
         if location and not location.slash and self._store.is_known_file(location.literal):
             self._store.forget(location.literal)
         else:

@@ -55,6 +55,14 @@ class WrappedFileSystem(WarmFileSystem):
             return [self._strip_protocol(each) for each in path]
         return self._backend.spell(stringify_path(path))
 
+    @classmethod
+    def _serves(cls, scheme: str) -> bool:
+        return scheme == cls._scheme
+
+    @classmethod
+    def _options_from_url(cls, url: str) -> dict[str, Any]:
+        return {}
+
     def _parent(self, path: Any) -> str:
         return str(self._wrapped._parent(self._strip_protocol(path)))
 
@@ -66,7 +74,7 @@ class WrappedFileSystem(WarmFileSystem):
             raise ValueError("which options of a wrapped filesystem are secret is not known")
         return super().to_dict()
 
-    def _normalizer(self) -> Callable[[str], str]:
+    def _normalizer(self, backend: Backend, options: Mapping[str, Any]) -> Callable[[str], str]:
         return self._backend.spell
 
 
