@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import warmfs
 from tests.support import ROOT, run_script, start_script
 
 EXAMPLE = ROOT / "examples/warmfs-sqlite"
@@ -36,7 +37,8 @@ def test_it_is_discovered_and_gets_the_cache(site, tmp_path):
     print(sys.modules["warmfs_sqlite"].__file__)
     """
     out = run_script(script, tmp_path / "files.db", PYTHONPATH=site).splitlines()
-    assert out == ["1024000 d/f file gcs gs s3 s3a sqlite", str(site / "warmfs_sqlite.py")]
+    schemes = " ".join(sorted([*warmfs.plugins.schemes(), "sqlite"]))
+    assert out == [f"1024000 d/f {schemes}", str(site / "warmfs_sqlite.py")]
 
 
 def test_it_passes_the_suite_and_skips_only_what_it_does_not_declare(site, tmp_path):

@@ -89,6 +89,22 @@ def test_an_earlier_api_loads_quietly_and_keeps_its_own_names(registry, api, imp
     assert registry.lookup("x").options_from_url("a/b") == implied
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("first", ["http", "https", None])
+def test_a_plugin_keeps_a_scheme_that_a_later_built_in_one_serves(install, first):
+    theirs = install(http=source("theirs", "http"))._discover()
+    ours = [EntryPoint(name, "warmfs.filesystems.http:plugin", "") for name in ("http", "https")]
+    registry = Registry(lambda: [*ours, *theirs])
+    if first:
+        registry.lookup(first)
+    assert registry.lookup("http").plugin.metadata.name == "theirs"
+    mine = registry.register(make("mine", "https"))
+    assert registry.lookup("https").plugin is mine
+    registry.unregister(mine)
+    assert registry.lookup("https").plugin.metadata.name == "http"
+    assert [status.error for status in registry.describe()] == [None, None]
+
+
 def test_only_a_backend_that_cannot_list_may_lack_list(registry):
     with pytest.raises(PluginError, match="required list"):
         registry.register(make("odd", "x", backend=declaring(Capability.NONE, list=None)))

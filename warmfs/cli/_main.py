@@ -91,7 +91,8 @@ def _show_version(ctx: click.Context, option: click.Parameter, asked: bool) -> N
 def commands(ctx: click.Context, debug: bool, plugin_files: Sequence[str]) -> None:
     """Cloud storage that reads like RAM.
 
-    A URL is gs://bucket/key, s3://bucket/key, a local path, or one of any plugin's scheme.
+    A URL is gs://bucket/key, s3://bucket/key, a local path, or has a scheme that `warmfs plugins`
+    lists, such as https.
     """
     if debug:
         # Ours alone: the SDKs' own debug logs hold credentials.

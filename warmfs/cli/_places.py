@@ -13,6 +13,7 @@ import click
 
 import warmfs
 from warmfs._core.tree.paths import Location
+from warmfs._util.urls import SecretPath
 from warmfs.cli._options import Option, nested
 from warmfs.plugins import Capability, FileStat, ListRequest
 
@@ -87,7 +88,8 @@ class Place:
             yield
         except OSError as error:
             if error.filename == self.path:
-                error.filename = self.given
+                is_url = self.storage.store.has_urls
+                error.filename = SecretPath(self.given) if is_url else self.given
             raise
 
 

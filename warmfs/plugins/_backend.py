@@ -289,8 +289,8 @@ class Backend:
     def read(self, request: ReadRequest, sink: Sink) -> None:
         """Call `sink.begin`, then deliver the range in order, cut short only by the file's end.
 
-        A range that starts at or past the end delivers nothing. If `request.version` was replaced
-        or deleted, raise `FileChangedError`. After a `TransientError`, warmfs asks for the rest.
+        A range that starts at or past the end delivers nothing. If `request.version` can no longer
+        be had, raise `FileChangedError`. After a `TransientError`, warmfs asks for the rest.
         """
         raise NotImplementedError
 

@@ -30,6 +30,14 @@ class Response(NamedTuple):
         """501 and 505 say that the server never will."""
         return self.status in (408, 429) or (self.status >= 500 and self.status not in (501, 505))
 
+    @property
+    def retry_after(self) -> int:
+        """Seconds to wait, by `Retry-After` or by a `RateLimit` that is used up. Otherwise 0."""
+        found = re.fullmatch(r"([0-9]{1,9})", self.headers.get("retry-after", "")) or re.search(
+            r"; *r=0 *; *t=([0-9]{1,9})", self.headers.get("ratelimit", "")
+        )
+        return int(found[1]) if found else 0
+
     def date(self, name: str) -> datetime | None:
         """The time in a header, or None if that is missing or malformed."""
         return parse_date(self.headers.get(name, ""))
@@ -47,14 +55,6 @@ class Response(NamedTuple):
             return TransientError(f"{message}: {path!r}", throttled, status=self.status)
         code = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES}.get(self.status, errno.EIO)
         return OSError(code, message, path)
-
-
-def asked_pause(headers: Mapping[str, str]) -> int:
-    """Seconds, by `Retry-After` or by a `RateLimit` with no requests remaining. Otherwise 0."""
-    found = re.fullmatch(r"([0-9]{1,9})", headers.get("retry-after", "")) or re.search(
-        r"; *r=0 *; *t=([0-9]{1,9})", headers.get("ratelimit", "")
-    )
-    return int(found[1]) if found else 0
 
 
 def parse_head(head: bytes) -> Response:

@@ -24,7 +24,7 @@ from warmfs.plugins._http.exchange import Consumer, Exchange, TransferError, Unw
 from warmfs.plugins._http.liveness import LivenessProbe
 from warmfs.plugins._http.pool import Slot, connections
 from warmfs.plugins._http.proxies import find_proxy
-from warmfs.plugins._http.reply import Layout, Response, asked_pause, check_range
+from warmfs.plugins._http.reply import Layout, Response, check_range
 from warmfs.plugins._http.trust import Trust, find_trust
 from warmfs.plugins._retry import excuse
 
@@ -226,7 +226,7 @@ class Transport:
             head = exchange.begin(method, url.encode("ascii"), header_lines(headers), body)
             if head.status == 407:
                 raise _refused_by_proxy(407, request)
-            if self._obey_retry_after and head.transient and (pause := asked_pause(head.headers)):
+            if self._obey_retry_after and head.transient and (pause := head.retry_after):
                 raise TransientError(
                     f"HTTP {head.status}: the server asks for a pause of {pause} s: "
                     f"{public_url(url)!r}",

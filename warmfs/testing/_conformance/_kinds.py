@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
+from warmfs.errors import UnsupportedError
 from warmfs.plugins import Capability, ListRequest
 from warmfs.testing._conformance._scratch import NO_FILE_BESIDE_DIRECTORY, Scratch
 
@@ -25,6 +26,7 @@ ERRORS: dict[str, type[OSError]] = {
     "ISDIR": IsADirectoryError,
     "EXIST": FileExistsError,
     "NOTEMPTY": OSError,
+    "NOTSUP": UnsupportedError,
 }
 
 # Each of these acts on one name, and returns the files that there should then be.
@@ -167,6 +169,12 @@ TABLE = {
     "move_to": Row(_move_to, _WRITE, "ok ok NOTDIR ok ok", _ALWAYS),
 }
 
+# Where a store that cannot list differs from an object store. It knows of no directories.
+_UNLISTED = {
+    ("info", "directory"): "NOENT",
+    **{("ls", kind): "NOTSUP" for kind in KINDS if kind != "file"},
+}
+
 # In an object store, these make a file and a directory share a name.
 _OVERLAPS = {
     *((name, "beneath_file") for name in ("write", "append", "create", "copy_to", "move_to")),
@@ -193,6 +201,10 @@ class KindTests:
         scratch.needs(row.needs)
         outcomes = (row.real if scratch.real_directories else row.implied).split()
         outcome = dict(zip(KINDS, outcomes, strict=True))[kind]
+        if not scratch.can_list:
+            if row.needs:
+                scratch.needs_listing()  # Only a listing shows all that a change has done.
+            outcome = _UNLISTED.get((operation, kind), outcome)
         expected = scratch.fill(FILES)
         limited = NO_FILE_BESIDE_DIRECTORY in scratch.limits and not scratch.real_directories
         if limited and (operation, kind) in _OVERLAPS:
@@ -210,6 +222,10 @@ class KindTests:
     def test_questions_that_never_raise(self, scratch: Scratch, kind: str) -> None:
         fs, path = scratch.fs, scratch / KINDS[kind]
         inside = {name: data for name, data in scratch.fill(FILES).items() if name.startswith(kind)}
+        if not scratch.can_list:
+            assert (fs.exists(path), fs.isfile(path)) == (kind == "file", kind == "file")
+            assert not fs.isdir(path)
+            return
         assert fs.exists(path) == bool(inside)
         assert fs.isfile(path) == (kind == "file")
         assert fs.isdir(path) == (kind == "directory")

@@ -22,7 +22,8 @@ class NameTests:
     def test_names_stay_distinct(self, scratch: Scratch, group: str) -> None:
         fs = scratch.fs
         files = scratch.fill({f"d/{name}": name.encode() for name in GROUPS[group]})
-        assert scratch.names(fs.ls(scratch / "d")) == sorted(files)
+        if scratch.can_list:
+            assert scratch.names(fs.ls(scratch / "d")) == sorted(files)
         assert scratch.files() == files
         for name, data in files.items():
             assert fs.info(scratch / name)["name"] == scratch / name
@@ -30,6 +31,7 @@ class NameTests:
 
     @pytest.mark.parametrize("group", GROUPS)
     def test_names_of_directories_stay_distinct(self, scratch: Scratch, group: str) -> None:
+        scratch.needs_listing()
         scratch.fill({f"{name}/f": b"" for name in GROUPS[group]})
         assert scratch.names(scratch.fs.ls(scratch.path)) == sorted(GROUPS[group])
         for name in GROUPS[group]:
@@ -51,6 +53,7 @@ class NameTests:
 
     def test_a_doubled_slash(self, scratch: Scratch) -> None:
         """Part of the name in an object store, and one slash where directories are real."""
+        scratch.needs_listing()
         if scratch.real_directories:
             scratch.put("a/b", b"one")
             assert scratch.fs.cat_file(scratch / "a//b") == b"one"
@@ -69,4 +72,4 @@ class NameTests:
     def test_a_name_is_no_prefix_of_its_neighbours(self, scratch: Scratch) -> None:
         scratch.fill({"data2/a": b"1", "data.txt": b"2"})
         assert not scratch.fs.exists(scratch / "data")
-        assert scratch.fs.find(scratch / "data") == []
+        assert not scratch.can_list or scratch.fs.find(scratch / "data") == []

@@ -57,9 +57,12 @@ class ReadTests:
         old = scratch.stat(path).version
         scratch.put("file", b"new content")
         sink = Recorder()
-        with pytest.raises(FileChangedError):
+        try:
             scratch.fs._store.call(scratch.backend.read, ReadRequest(path, 0, 11, old), sink)
-        assert sink.data == b""
+        except FileChangedError:
+            assert sink.data == b""
+        else:  # The backend may still have that version.
+            assert (sink.stat and sink.stat.version, sink.data) == (old, b"old content")
         assert scratch.read(path, 0, 11).data == b"new content"
 
     def test_a_deleted_version_has_changed(self, scratch: Scratch) -> None:
@@ -105,6 +108,7 @@ class ReadTests:
 
     @pytest.mark.parametrize("limit", [None, 1, 2])
     def test_the_pages_hold_every_child(self, scratch: Scratch, limit: int | None) -> None:
+        scratch.needs_listing()
         scratch.fill(TREE)
         found = scratch.entries(ListRequest(scratch.path, limit=limit))
         sizes = {stat.path: None if stat.is_dir else stat.size for stat in found}
@@ -112,11 +116,13 @@ class ReadTests:
         assert sizes == {scratch / name: size for name, size in expected.items()}
 
     def test_a_listed_version_can_be_read(self, scratch: Scratch) -> None:
+        scratch.needs_listing()
         path = scratch.put("file", b"content")
         (stat,) = scratch.entries(ListRequest(scratch.path))
         assert scratch.read(path, 0, 7, version=stat.version).data == b"content"
 
     def test_a_prefix_keeps_what_starts_with_it(self, scratch: Scratch) -> None:
+        scratch.needs_listing()
         scratch.fill(TREE)
         for prefix, names in {"a": ["a1", "a2"], "sub": ["sub", "sub2"], "b": ["b"]}.items():
             found = scratch.entries(ListRequest(scratch.path, prefix))
@@ -131,6 +137,7 @@ class ReadTests:
         assert scratch.names(files) == ["sub/c", "sub/deep/d"]
 
     def test_find_walk_glob_and_du_agree(self, scratch: Scratch) -> None:
+        scratch.needs_listing()
         fs, names = scratch.fs, scratch.names
         scratch.fill(TREE)
         assert names(fs.find(scratch.path)) == sorted(TREE)

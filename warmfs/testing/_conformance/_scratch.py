@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 import pytest
 
@@ -60,21 +61,28 @@ class Scratch:
         self.capabilities = fs._store.capabilities
         self.real_directories = Capability.DIRECTORIES in self.capabilities
         self.writable = Capability.WRITE in self.capabilities
+        self.can_list = Capability.NO_LISTING not in self.capabilities
         self._put_file = put_file
+        self._put_names: set[str] = set()
         if not (self.writable or put_file):
             pytest.fail("a read-only backend needs the fixture `put_file`", pytrace=False)
         if self.writable and self.real_directories:
             fs.mkdir(self.path, create_parents=False)
 
     def __truediv__(self, name: str) -> str:
-        return join(self.path, name)
+        return join(self.path, quote(name) if Capability.URLS in self.capabilities else name)
 
     def needs(self, capability: Capability) -> None:
         if capability not in self.capabilities:
             pytest.skip(f"{(capability & ~self.capabilities).name} is not declared")
 
+    def needs_listing(self) -> None:
+        if not self.can_list:
+            pytest.skip("NO_LISTING is declared")
+
     def put(self, name: str, data: bytes) -> str:
         path = self / name
+        self._put_names.add(name)
         if self._put_file:
             self._put_file(path, data)
         else:
@@ -91,7 +99,10 @@ class Scratch:
         return [below(self.path, path) for path in paths]
 
     def files(self) -> dict[str, bytes]:
-        """Every file, read from the backend itself."""
+        """Every file, read from the backend itself. Without listings, those that were put."""
+        if not self.can_list:
+            sizes = {name: self.stat(self / name).size for name in self._put_names}
+            return {name: self.read(self / name, 0, size + 1).data for name, size in sizes.items()}
         found = self.fs.find(self.path + "/", detail=True)
         return {
             below(self.path, path): self.read(path, 0, info["size"] + 1).data

@@ -23,7 +23,7 @@ class BackendConformance(KindTests, ReadTests, NameTests, WriteTests, OptionalTe
                 return "mine://bucket/tests"
 
     Each test works in a new directory `warmfs-conformance-<random>` below that URL, touches
-    nothing else, and removes it. A test is skipped only for a capability that is not declared.
+    nothing else, and removes it. A test is skipped only for what the capabilities rule out.
     """
 
     @pytest.fixture
