@@ -6,7 +6,7 @@ warmfs is reached only by its public names, because the same code runs on the ba
 import importlib
 from typing import Any, NamedTuple
 
-from benchmarks.job import WARM_UP, Job
+from benchmarks.job import OURS, WARM_UP, Job
 
 
 class Kind(NamedTuple):
@@ -27,6 +27,8 @@ CLIENTS = {
     "gcsfs-16": Kind("files", ("gcsfs",)),
     "simplecache": Kind("files", ("gcsfs",)),
     "s3fs": Kind("files", ("s3fs",)),
+    "fsspec-http": Kind("backends", ("aiohttp",)),
+    "fsspec-http-tuned": Kind("backends", ("aiohttp",)),
     "obstore": Kind("obstore", ("obstore",), native=True),
     "awscrt": Kind("awscrt", ("awscrt",), native=True),
     "runai": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),
@@ -41,6 +43,8 @@ def connect(job: Job) -> Any:
     """The job's client, with its libraries loaded, or None if its workload makes it."""
     if not (adapter := CLIENTS[job.client].adapter):
         return None
+    if job.client in OURS and job.store not in ("gcs", "s3"):
+        adapter = "backends"
     client = importlib.import_module(f"{__name__}.{adapter}").connect(job)
     if job.warm_up:
         client.read(WARM_UP)

@@ -1,7 +1,7 @@
 """Every row of the benchmark, in groups."""
 
 from benchmarks.model import Case, Row, Setting
-from benchmarks.rows import copies, models, shaped, training, unshaped, untuned
+from benchmarks.rows import backends, copies, models, shaped, training, unshaped, untuned
 
 GROUPS = {
     "tls": unshaped.ROWS,
@@ -16,11 +16,13 @@ GROUPS = {
     "checkpoints": shaped.CHECKPOINTS,
     "models": models.ROWS,
     "copies": copies.ROWS,
+    "backends": backends.ROWS,
     "scale": [*shaped.SCALE, untuned.MILLION_NAMES],
     "untuned": untuned.ROWS,
 }
 BY_NAME = {row.name: row for group in GROUPS.values() for row in group}
 SETTINGS = [*unshaped.SETTINGS, *shaped.SETTINGS, models.NARROW, copies.MINIO]
+SETTINGS += backends.SETTINGS
 
 HEADLINES = ["stream", "whole", "checkpoint", "small", "epochs", "load-safetensors"]
 

@@ -1,0 +1,34 @@
+"""warmfs and its fsspec peers, on the backends other than GCS and S3."""
+
+from typing import Any
+
+from benchmarks.clients.files import FsspecClient
+from benchmarks.job import BUCKET, OURS, Job, Missing
+from benchmarks.source import MIB
+
+
+class Client(FsspecClient):
+    """`opening` goes with each `open`."""
+
+    def __init__(self, fs: Any, root: str, **opening: Any) -> None:
+        super().__init__(fs, "", {})
+        self._root, self._opening = root, opening
+
+    def open(self, name: str, mode: str = "rb") -> Any:
+        return self.fs.open(self.path(name), mode, **self._opening)
+
+
+def connect(job: Job) -> Client:
+    import fsspec
+
+    scheme, root, options = "http", f"{job.url}/{BUCKET}", {}
+    if job.client in OURS:
+        import warmfs
+
+        if scheme not in warmfs.plugins.schemes():
+            raise Missing(f"it has no {scheme}://")
+        return Client(warmfs.filesystem(scheme, **options), root)
+    # Fewer round trips, and the next block is fetched while this one is read.
+    tuning = {"block_size": 64 * MIB, "cache_type": "background"}
+    fs = fsspec.filesystem(scheme, **options)
+    return Client(fs, root, **tuning) if job.client.endswith("-tuned") else Client(fs, root)
