@@ -33,6 +33,7 @@ MODULES = {
     """,
     "warmfs.filesystems": "",
     "warmfs.filesystems.gcs": "plugin",
+    "warmfs.filesystems.hf": "plugin",
     "warmfs.filesystems.http": "Downloader plugin",
     "warmfs.filesystems.posix": "plugin",
     "warmfs.filesystems.s3": "plugin",

@@ -24,7 +24,7 @@ from warmfs.cache._shared import Publisher
 from warmfs.cache._source import Priority, Receiver, Retention
 from warmfs.cache._stream import Stream
 from warmfs.errors import os_error
-from warmfs.plugins import Backend, FileStat, ReadRequest
+from warmfs.plugins import Backend, Capability, FileStat, ReadRequest
 
 MAX_FIRST_READ = 2 * MIB
 """The rest of a larger read goes in parallel, once the size is known."""
@@ -82,6 +82,8 @@ class Opening:
         if store.local:
             stat = store.call(_probe, store.backend, self._path, revision)
             store.note_current(stat, revision)
+        elif Capability.SNAPSHOT in store.capabilities:
+            stat = store.stat(self._path, revision)  # A read would save it no round trip.
         else:
             stat = store.lookup(self._path, revision, self._suffices, self._ask, opening=True)
         if stat.is_dir:

@@ -19,6 +19,7 @@ _IDENTITY_WORDS = ("encryption_key", "ssecustomer", "token", "credential", "user
 # A program that gives one of these counts on it: conditions, and who owns or pays.
 _RELIED_ON = re.compile(
     r"If[A-Z]\w+|if_\w+|VersionId|Range|ExpectedBucketOwner|RequestPayer|requester_pays|headers"
+    r"|revision"
 )
 # A slip in one of these changes the result.
 _MEANINGFUL = (
