@@ -3,6 +3,8 @@
 import json
 import re
 
+from tests.checkpoint.builders import sharded_safetensors, weights
+from tests.hub import Hub
 from tests.s3_server import S3Server
 from tests.support import ROOT, run_script
 
@@ -44,7 +46,9 @@ def pages_with_examples(heavy):
 
 def run_examples(page, gcs_server, folder):
     blocks = examples(page)
-    with S3Server() as s3:
+    with S3Server() as s3, Hub() as hub:
+        hub.commit("owner/model", {"config.json": b"{}"} | sharded_safetensors(weights(0), 2))
+        uses_hub = any("hf://" in code for _, code in blocks)
         s3.client.create_bucket(Bucket="bucket")
         try:
             output = run_script(
@@ -56,7 +60,9 @@ def run_examples(page, gcs_server, folder):
                 AWS_ENDPOINT_URL=s3.url,
                 WARMFS_SHARED_DIR=folder / "shared",
                 HF_HOME=folder / "hf",
-                HF_HUB_OFFLINE=1,
+                HF_ENDPOINT=hub.url,
+                HF_TOKEN="",
+                HF_HUB_OFFLINE=int(not uses_hub),
             )
         finally:  # moto's buckets outlive the server.
             for stored in s3.client.list_objects_v2(Bucket="bucket").get("Contents", []):

@@ -29,6 +29,8 @@ CLIENTS = {
     "s3fs": Kind("files", ("s3fs",)),
     "fsspec-http": Kind("backends", ("aiohttp",)),
     "fsspec-http-tuned": Kind("backends", ("aiohttp",)),
+    "fsspec-hf": Kind("backends", ("huggingface_hub",)),
+    "fsspec-hf-tuned": Kind("backends", ("huggingface_hub",)),
     "obstore": Kind("obstore", ("obstore",), native=True),
     "awscrt": Kind("awscrt", ("awscrt",), native=True),
     "runai": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),

@@ -1,5 +1,6 @@
 """warmfs and its fsspec peers, on the backends other than GCS and S3."""
 
+import os
 from typing import Any
 
 from benchmarks.clients.files import FsspecClient
@@ -18,10 +19,27 @@ class Client(FsspecClient):
         return self.fs.open(self.path(name), mode, **self._opening)
 
 
+def _http(job: Job) -> tuple[str, str, dict[str, Any]]:
+    return "http", f"{job.url}/{BUCKET}", {}
+
+
+def _hub(job: Job) -> tuple[str, str, dict[str, Any]]:
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        del os.environ[name]
+    os.environ.update(HF_ENDPOINT=job.url, HF_HOME=job.scratch, HF_HUB_DISABLE_XET="1")
+    import huggingface_hub
+
+    huggingface_hub.get_session()  # It would otherwise load its certificates on the clock.
+    return "hf", f"me/{BUCKET}", {"token": False}
+
+
+_ADDRESSES = {"http": _http, "hf": _hub}
+
+
 def connect(job: Job) -> Client:
     import fsspec
 
-    scheme, root, options = "http", f"{job.url}/{BUCKET}", {}
+    scheme, root, options = _ADDRESSES[job.store](job)
     if job.client in OURS:
         import warmfs
 

@@ -7,6 +7,7 @@ from benchmarks.workloads import files
 
 _PEERS = {
     Setting("http"): ("fsspec-http", "fsspec-http-tuned"),
+    Setting("hf"): ("fsspec-hf", "fsspec-hf-tuned"),
 }
 SETTINGS = list(_PEERS)
 
