@@ -8,6 +8,7 @@ TRANSPORT_TESTS := $(wildcard tests/backends/test_http*.py) tests/backends/test_
 	tests/backends/test_long_requests.py tests/backends/test_gcs_reads.py \
 	tests/front/test_large_faults.py tests/front/test_processes.py tests/front/test_batches.py
 EXTENSION := warmfs/_util/_native.abi3.so
+AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 STRICT := -Wall -Wextra -Werror
 SANITIZE := -g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -35,8 +36,8 @@ test-sanitized: $(VENV)/.has-dev
 		$(abspath $(BIN))/python -m pytest -q -n auto -k "not pycurl and not budget" $(TRANSPORT_TESTS)
 
 # What needs torch, pandas, Dask and the other consumers, or builds a fresh environment.
-test-all: $(VENV)/.has-consumers
-	$(TESTS) tests/heavy
+test-all: $(VENV)/.has-consumers $(AZURITE)
+	PATH="$(abspath $(dir $(AZURITE))):$$PATH" $(TESTS) tests/heavy
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -53,6 +54,11 @@ soak: $(VENV)/.has-dev
 # Installing builds it too, but carries on if that fails, and does not notice a change to the C.
 $(EXTENSION): $(wildcard warmfs/_util/csrc/*) hatch_build.py $(VENV)/.has-dev
 	CFLAGS="$(STRICT)" $(BIN)/python hatch_build.py
+
+# Microsoft's emulator of Azure Storage. It needs Node.js 20, and the tests start it.
+$(AZURITE): | $(BIN)/python
+	npm install --prefix $(VENV)/azurite --no-save --no-package-lock --no-audit --no-fund \
+		--ignore-scripts --loglevel error azurite@3.35.0
 
 # The pip that comes with Python 3.11 cannot find the boto3 that s3fs allows.
 $(BIN)/python:

@@ -59,7 +59,7 @@ def refuse_other_hosts(event, args):
 
 def enforce():
     for name in list(os.environ):
-        settings = ("WARMFS_", "GCS_", "STORAGE_EMULATOR", "GOOGLE_", "AWS_")
+        settings = ("WARMFS_", "GCS_", "STORAGE_EMULATOR", "GOOGLE_", "AWS_", "AZURE_")
         if name.startswith(settings) and name != "WARMFS_PURE_PYTHON":
             del os.environ[name]
     os.environ.update(ENVIRONMENT)

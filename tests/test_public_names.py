@@ -32,6 +32,7 @@ MODULES = {
         WriteDeniedError
     """,
     "warmfs.filesystems": "",
+    "warmfs.filesystems.azure": "plugin",
     "warmfs.filesystems.gcs": "plugin",
     "warmfs.filesystems.hf": "plugin",
     "warmfs.filesystems.http": "Downloader plugin",

@@ -28,6 +28,7 @@ _SMALL_FILES, _SMALL_FILE = 50, _MIB
 _RIVALS = {
     "gs": ("gcsfs", "GCSFileSystem"),
     "s3": ("s3fs", "S3FileSystem"),
+    "az": ("adlfs", "AzureBlobFileSystem"),
     "file": ("fsspec.implementations.local", "LocalFileSystem"),
 }
 _OUR_OPTIONS = ("cache", "cache_timeout", "timeout")
@@ -55,7 +56,7 @@ class Workload(NamedTuple):
     type=click.Choice(["auto", "uncached"]),
     default="auto",
     show_default=True,
-    help="auto is gcsfs or s3fs if installed, and otherwise warmfs without its cache.",
+    help="auto is gcsfs, s3fs or adlfs if installed, and otherwise warmfs without its cache.",
 )
 @json_flag
 @storage_options
@@ -148,7 +149,7 @@ def _workloads(files: Sequence[FileStat], limit: int) -> list[Workload]:
 
 def _baseline(place: Place, probe: str, rival_wanted: bool) -> tuple[str, Any]:
     """A name, and a filesystem that has logged in and connected, as ours has."""
-    module, name = _RIVALS.get(place.storage.scheme, ("", ""))
+    module, name = _RIVALS.get(place.storage.store.name, ("", ""))
     if rival_wanted and module and importlib.util.find_spec(module):
         if "endpoint_url" in place.options or os.environ.get("STORAGE_EMULATOR_HOST"):
             # gcsfs would ask Google's own service what kind of bucket it is.

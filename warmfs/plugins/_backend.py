@@ -314,10 +314,14 @@ class Backend:
         """Remove one empty directory, marker or bucket. `FileNotFoundError` if it is not there."""
         raise self._unsupported("removing directories")
 
-    def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
+    def copy(
+        self, source: FileStat, target: WriteRequest, revision: str | None = None
+    ) -> bool | None:
         """Copy that version of a file inside the store, whole or not at all.
 
-        The mode is "overwrite" or "create". `FileChangedError` if the version is gone.
+        The mode is "overwrite" or "create". `FileChangedError` if the version is gone. Return False
+        to have warmfs stream the bytes instead, with the source's `details` "metadata" and
+        "content_settings" as further options of the write.
         """
         raise self._unsupported("copying inside the store")
 

@@ -26,8 +26,9 @@ __all__: list[str] = []
     "--limit",
     "limits",
     multiple=True,
-    type=click.Choice(["no-doubled-slash", "no-file-beside-directory"]),
-    help="Names that the store cannot hold: a//b, or p together with p/q. MinIO has both limits.",
+    type=click.Choice(["no-doubled-slash", "no-file-beside-directory", "no-backslash"]),
+    help="Names that the store cannot hold: a//b, p together with p/q, or a\\b. MinIO has the "
+    "first two limits, and Azure the last.",
 )
 @click.argument("pytest_arguments", nargs=-1, type=click.UNPROCESSED)
 def _main(

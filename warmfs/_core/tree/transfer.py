@@ -25,6 +25,7 @@ from warmfs._core.write.upload import denial_as_error
 from warmfs.errors import UnsupportedError, changed
 from warmfs.plugins import Capability, FileStat, WriteRequest
 
+_KEPT_BY_COPIES = ("metadata", "content_settings")
 _FILES_IN_FLIGHT = 32
 # Each large file brings its own parallel requests, and the buffers that go with them.
 _LARGE_FILE = 8 * 1024 * 1024
@@ -258,10 +259,13 @@ class Transfer:
         if self._source.has_os_paths and _names_a_type(pair.source.path, pair.target):
             request = replace(request, _typed_like=pair.source.path)
         if Capability.COPY in self._server_side and request.mode != "append" and not self._deferred:
-            self._copy_on_server(pair, request, progress)
-        else:
-            with self._slot_for(pair.source):
-                restarting(partial(self._copy_through_memory, pair, request, progress))
+            if self._copy_on_server(pair, request, progress):
+                return
+            details = pair.source.details
+            kept = {name: details[name] for name in _KEPT_BY_COPIES if name in details}
+            request = replace(request, options={**kept, **request.options})
+        with self._slot_for(pair.source):
+            restarting(partial(self._copy_through_memory, pair, request, progress))
 
     @contextmanager
     def _slot_for(self, source: FileStat) -> Iterator[None]:
@@ -276,23 +280,26 @@ class Transfer:
         finally:
             self._large_slots.put(None)
 
-    def _copy_on_server(self, pair: Pair, request: WriteRequest, progress: Progress) -> None:
+    def _copy_on_server(self, pair: Pair, request: WriteRequest, progress: Progress) -> bool:
+        """Returns False if the store declines."""
         store, planned = self._target.store, iter([pair.source])
 
-        def copy() -> None:
+        def copy() -> bool:
             # The first attempt copies the version in the plan, and later ones the current one.
             stat = next(planned, None) or store.stat(pair.source.path, pair.revision)
             progress.set_total(stat.size)
             try:
                 with store.changing(pair.target), denial_as_error(pair.target):
-                    store.call(store.backend.copy, stat, request, pair.revision)
+                    if store.call(store.backend.copy, stat, request, pair.revision) is False:
+                        return False
             except OSError:
                 store.forget(stat.path, pair.revision)
                 raise
             progress.set_done(stat.size)
             progress.copied(stat, None)
+            return True
 
-        restarting(copy)
+        return restarting(copy)
 
     def _copy_through_memory(self, pair: Pair, request: WriteRequest, progress: Progress) -> None:
         self._check_stopped()

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from warmfs.plugins import Capability
-from warmfs.testing._conformance._scratch import NO_DOUBLED_SLASH, Scratch
+from warmfs.testing._conformance._scratch import NO_BACKSLASH, NO_DOUBLED_SLASH, Scratch
 
 # Within a group, a careless backend would take one name for another.
 GROUPS = {
@@ -17,11 +17,15 @@ GROUPS = {
 }
 
 
+def _names(scratch: Scratch, group: str) -> list[str]:
+    return [n for n in GROUPS[group] if "\\" not in n or NO_BACKSLASH not in scratch.limits]
+
+
 class NameTests:
     @pytest.mark.parametrize("group", GROUPS)
     def test_names_stay_distinct(self, scratch: Scratch, group: str) -> None:
         fs = scratch.fs
-        files = scratch.fill({f"d/{name}": name.encode() for name in GROUPS[group]})
+        files = scratch.fill({f"d/{name}": name.encode() for name in _names(scratch, group)})
         if scratch.can_list:
             assert scratch.names(fs.ls(scratch / "d")) == sorted(files)
         assert scratch.files() == files
@@ -32,15 +36,15 @@ class NameTests:
     @pytest.mark.parametrize("group", GROUPS)
     def test_names_of_directories_stay_distinct(self, scratch: Scratch, group: str) -> None:
         scratch.needs_listing()
-        scratch.fill({f"{name}/f": b"" for name in GROUPS[group]})
-        assert scratch.names(scratch.fs.ls(scratch.path)) == sorted(GROUPS[group])
-        for name in GROUPS[group]:
+        scratch.fill({f"{name}/f": b"" for name in _names(scratch, group)})
+        assert scratch.names(scratch.fs.ls(scratch.path)) == sorted(_names(scratch, group))
+        for name in _names(scratch, group):
             assert scratch.names(scratch.fs.ls(scratch / name)) == [f"{name}/f"]
 
     @pytest.mark.parametrize("group", GROUPS)
     def test_names_survive_copy_move_and_delete(self, scratch: Scratch, group: str) -> None:
         scratch.needs(Capability.WRITE)
-        fs, names = scratch.fs, GROUPS[group]
+        fs, names = scratch.fs, _names(scratch, group)
         scratch.fill({f"d/{name}": name.encode() for name in names})
         fs.copy(scratch / "d", scratch / "e", recursive=True)
         fs.rm(scratch / "d", recursive=True)
@@ -68,6 +72,15 @@ class NameTests:
             files = scratch.fill({"a/b": b"one", "a//b": b"two"})
             assert scratch.files() == files
             assert scratch.names(scratch.fs.ls(scratch / "a")) == ["a//b", "a/b"]
+
+    def test_a_backslash_is_no_slash(self, scratch: Scratch) -> None:
+        files = scratch.fill({"a/b": b"one"})
+        if NO_BACKSLASH in scratch.limits:
+            with pytest.raises(OSError):
+                scratch.put("a\\b", b"two")
+        else:
+            files |= scratch.fill({"a\\b": b"two"})
+        assert scratch.files() == files
 
     def test_a_name_is_no_prefix_of_its_neighbours(self, scratch: Scratch) -> None:
         scratch.fill({"data2/a": b"1", "data.txt": b"2"})

@@ -16,7 +16,8 @@ PutFile = Callable[[str, bytes], object]
 
 NO_DOUBLED_SLASH = "no-doubled-slash"
 NO_FILE_BESIDE_DIRECTORY = "no-file-beside-directory"
-LIMITS = (NO_DOUBLED_SLASH, NO_FILE_BESIDE_DIRECTORY)
+NO_BACKSLASH = "no-backslash"
+LIMITS = (NO_DOUBLED_SLASH, NO_FILE_BESIDE_DIRECTORY, NO_BACKSLASH)
 
 
 def content(size: int, seed: int = 0) -> bytes:

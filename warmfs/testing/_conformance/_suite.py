@@ -44,8 +44,8 @@ class BackendConformance(KindTests, ReadTests, NameTests, WriteTests, OptionalTe
 
     @pytest.fixture
     def limits(self) -> Collection[str]:
-        """Names that an object store cannot hold: "no-doubled-slash" for "a//b", and
-        "no-file-beside-directory" for "p" with "p/q". Their tests then check that nothing is lost.
+        """Names that an object store cannot hold: "no-doubled-slash" for "a//b", "no-backslash",
+        and "no-file-beside-directory" for "p" with "p/q". Their tests check that nothing is lost.
         """
         return ()
 
