@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--quiet", action="store_false", dest="busy", help="only the other cases")
     add("--tls", action="store_true", default=None)
     add("--plain", action="store_false", dest="tls")
-    add("--store", choices=["gcs", "s3"])
+    add("--store", choices=["gcs", "s3", "http", "hf", "azure"])
     add("--link", type=_link, help="default, near, far, or MS[,MB/S A CONNECTION[,MB/S IN ALL]]")
     add("--repeat", type=_count, default=3, metavar="N", help="runs to a median (default 3)")
     add(

@@ -12,7 +12,7 @@ from warmfs.testing import Link
 class Setting(NamedTuple):
     """The server that a row runs against, and what else the client's process is doing."""
 
-    store: Literal["gcs", "s3", "http", "hf"] = "gcs"
+    store: Literal["gcs", "s3", "http", "hf", "azure"] = "gcs"
     tls: bool = False
     link: Link | None = Link()
     """Only the simulated store shapes its link."""

@@ -31,6 +31,8 @@ CLIENTS = {
     "fsspec-http-tuned": Kind("backends", ("aiohttp",)),
     "fsspec-hf": Kind("backends", ("huggingface_hub",)),
     "fsspec-hf-tuned": Kind("backends", ("huggingface_hub",)),
+    "adlfs": Kind("backends", ("adlfs",)),
+    "adlfs-tuned": Kind("backends", ("adlfs",)),
     "obstore": Kind("obstore", ("obstore",), native=True),
     "awscrt": Kind("awscrt", ("awscrt",), native=True),
     "runai": Kind("runai", ("runai_model_streamer", "runai_model_streamer_s3", "torch"), True),

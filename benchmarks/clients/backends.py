@@ -1,10 +1,11 @@
 """warmfs and its fsspec peers, on the backends other than GCS and S3."""
 
+import base64
 import os
 from typing import Any
 
 from benchmarks.clients.files import FsspecClient
-from benchmarks.job import BUCKET, OURS, Job, Missing
+from benchmarks.job import BUCKET, OURS, SECRET_KEY, Job, Missing
 from benchmarks.source import MIB
 
 
@@ -33,7 +34,14 @@ def _hub(job: Job) -> tuple[str, str, dict[str, Any]]:
     return "hf", f"me/{BUCKET}", {"token": False}
 
 
-_ADDRESSES = {"http": _http, "hf": _hub}
+def _azure(job: Job) -> tuple[str, str, dict[str, Any]]:
+    key = base64.b64encode(SECRET_KEY.encode()).decode()
+    text = f"AccountName=bench;AccountKey={key};BlobEndpoint={job.url}"
+    tuning = {"max_concurrency": job.connections} if job.client == "adlfs-tuned" else {}
+    return "az", BUCKET, {"connection_string": text, **tuning}
+
+
+_ADDRESSES = {"http": _http, "hf": _hub, "azure": _azure}
 
 
 def connect(job: Job) -> Client:

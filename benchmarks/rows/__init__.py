@@ -34,6 +34,9 @@ def case_for(row: Row, setting: Setting) -> Case | None:
     own, case = next(iter(row.cases.items()))
     if not own.server == setting.server == "simulated":
         return None
+    if setting.store not in ("gcs", "s3") or row in backends.ROWS:
+        alike = row.cases.get(Setting(setting.store))
+        return alike and alike._replace(targets=())
     if setting.store == "s3":  # The server answers only S3's reads.
         return Case(shaped.ON_S3) if row in shaped.READS else None
     return case._replace(targets=())

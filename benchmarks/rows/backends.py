@@ -8,6 +8,7 @@ from benchmarks.workloads import files
 _PEERS = {
     Setting("http"): ("fsspec-http", "fsspec-http-tuned"),
     Setting("hf"): ("fsspec-hf", "fsspec-hf-tuned"),
+    Setting("azure"): ("adlfs", "adlfs-tuned"),
 }
 SETTINGS = list(_PEERS)
 
