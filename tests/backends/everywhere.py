@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import fsspec
@@ -129,6 +130,11 @@ class Everywhere:
         found = warmfs.iter_files(urls, storage_options=remote.options)
         assert [data for _, data in found] == list(files.values())
         assert remote.sent() == sum(map(len, files.values()))
+
+    def test_a_local_copy(self, remote):
+        [url] = remote.stock({"d/f.bin": DATA})
+        with warmfs.local_path(url, storage_options=remote.options) as path:
+            assert (Path(path).name, Path(path).read_bytes()) == ("f.bin", DATA)
 
     def test_the_command_line(self, remote, tmp_path):
         [url, _] = remote.stock({"d/f.bin": DATA, "d/g": b"g"})

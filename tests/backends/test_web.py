@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -396,6 +397,15 @@ def test_a_signed_url_on_the_command_line(site, tmp_path):
     error = remote.command("cat", url + "x", status=1).decode()
     assert error.startswith(f"warmfs: {site.url}/f.bin?sig=...: HTTP 403: if the URL is signed")
     assert b"hunter2" not in remote.command("--debug", "cat", url + "x", status=1)
+
+
+def test_urls_that_differ_only_in_their_query_are_two_files(site, tmp_path):
+    warmfs.configure(shared=True, shared_dir=tmp_path / "shared")
+    site.hook = lambda seen: (200, {"ETag": '"1"'}, seen.query.encode())
+    url = f"{site.url}/f.txt?id="
+    with warmfs.local_path(url + "1") as one, warmfs.local_path(url + "2") as two:
+        found = [(Path(path).name, Path(path).read_bytes()) for path in (one, two)]
+    assert found == [("f.txt", b"id=1"), ("f.txt", b"id=2")]
 
 
 def test_a_checkpoints_files_are_all_asked_for_with_its_query(site):

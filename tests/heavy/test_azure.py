@@ -12,6 +12,7 @@ from urllib.parse import parse_qs
 import adlfs
 import pandas as pd
 import pytest
+import transformers
 import trustme
 from azure.core.credentials import AccessToken
 from azure.storage.blob import BlobServiceClient, ContentSettings, generate_container_sas
@@ -21,10 +22,13 @@ import warmfs
 import warmfs.testing
 from tests.azurite import ACCOUNT, KEY, Relay, access_token, azurite, connection_string
 from tests.backends.everywhere import DATA, Everywhere, Remote
+from tests.checkpoint.builders import assert_same, weights
+from tests.hub import hub  # noqa: F401
 from tests.support import MIB, content, eventually, in_threads
 from warmfs import gfile
 from warmfs.errors import FileChangedError, UnsupportedError, WriteDeniedError
 from warmfs.filesystems.azure import _changes
+from warmfs.transformers import from_pretrained, save_pretrained
 
 LARGE = content(17 * MIB)
 
@@ -131,7 +135,25 @@ def test_libraries_take_its_urls(store, monkeypatch):
     assert sorted(store.blobs()) == ["copy", "t.parquet"]
 
 
-def test_blocks_go_in_parallel_under_ids_of_their_own(store):
+def test_a_checkpoint_is_saved_and_replaced(store):
+    url, options = f"az://{store.name}/model", {"storage_options": store.options}
+    for tensors in (weights(1), weights(2)):
+        warmfs.checkpoint.save(tensors, url, max_shard_size="2MiB", **options)
+        assert_same(warmfs.checkpoint.load(url, **options), tensors)
+    assert len(store.blobs()) == 3
+
+
+def test_a_model_goes_from_the_hub_to_a_container(store, hub, tmp_path):  # noqa: F811
+    config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1)
+    (model := transformers.GPT2Model(config)).save_pretrained(tmp_path / "model")
+    hub.commit("me/model", {path.name: path.read_bytes() for path in tmp_path.glob("model/*")})
+    url, options = f"az://{store.name}/model", {"storage_options": store.options}
+    save_pretrained(from_pretrained(transformers.AutoModel, "hf://me/model@main"), url, **options)
+    found = from_pretrained(transformers.AutoModel, url, **options).state_dict()
+    assert all(found[name].equal(tensor) for name, tensor in model.state_dict().items())
+
+
+def test_blocks_go_under_ids_of_their_own(store):
     for name in "ab":
         store.fs.pipe(store / name, LARGE)
     ids = [b.id for n in "ab" for b in store.sdk.get_blob_client(n).get_block_list()[0]]

@@ -32,7 +32,10 @@ def public_text(text: str) -> str:
 
 
 class SecretPath(str):
-    """A path that is a URL with a secret. Errors and logs show paths by `repr`, which omits it."""
+    """A path that is a URL with a secret. Errors and logs show paths by `repr`, which omits it.
+
+    So a key must never be made from its `repr`.
+    """
 
     __slots__ = ()
 

@@ -1,7 +1,6 @@
 """`local_path`: a temporary copy of a file or a folder, for libraries that need a real one."""
 
 import os
-import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -32,7 +31,7 @@ def local_path(
         storage.names.info(source.path, slash=source.slash)
         yield source.path
         return
-    name = posixpath.basename(source.path)
+    name = storage.name(source.path)
     name = "copy" if name in ("", ".", "..") else name
     files = _versions(storage, source)
 
@@ -45,7 +44,7 @@ def local_path(
             raise changed(source.path)
 
     store, shared = storage.store, runtime.caches.settings.shared
-    key = repr((store.endpoint, store.identity, source.path, files)) if shared else None
+    key = repr((store.file_key(source.path), store.identity, files)) if shared else None
     with local_copy(key, download) as folder:
         yield os.path.join(folder, name)
 
