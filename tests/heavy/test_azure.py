@@ -25,9 +25,11 @@ from tests.backends.everywhere import DATA, Everywhere, Remote
 from tests.checkpoint.builders import assert_same, weights
 from tests.hub import hub  # noqa: F401
 from tests.support import MIB, content, eventually, in_threads
+from tests.web import Site
 from warmfs import gfile
 from warmfs.errors import FileChangedError, UnsupportedError, WriteDeniedError
 from warmfs.filesystems.azure import _changes
+from warmfs.torch import FileDataset
 from warmfs.transformers import from_pretrained, save_pretrained
 
 LARGE = content(17 * MIB)
@@ -151,6 +153,23 @@ def test_a_model_goes_from_the_hub_to_a_container(store, hub, tmp_path):  # noqa
     save_pretrained(from_pretrained(transformers.AutoModel, "hf://me/model@main"), url, **options)
     found = from_pretrained(transformers.AutoModel, url, **options).state_dict()
     assert all(found[name].equal(tensor) for name, tensor in model.state_dict().items())
+
+
+def test_datasets_take_files_from_a_container_the_hub_and_the_web(store, hub):  # noqa: F811
+    files = {f"d/{number}": content(2000, number) for number in range(3)}
+    hub.commit("datasets/me/data", files)
+    with Site() as site:
+        signed = [f"{site.put(name, data)}?sig=1" for name, data in files.items()]
+        for name, data in files.items():
+            store.put(name, data)
+        container = f"abfss://{store.name}@{ACCOUNT}.dfs.core.windows.net/d"
+        for source, options in [
+            (container, store.options),
+            ("hf://datasets/me/data", {}),
+            (signed, {}),
+        ]:
+            dataset = FileDataset(source, storage_options=options)
+            assert [dataset[index].data for index in range(len(dataset))] == list(files.values())
 
 
 def test_blocks_go_under_ids_of_their_own(store):

@@ -10,7 +10,7 @@ from warmfs._core.storage import Storage
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import Location, below, compile_glob, literal_prefix
 from warmfs.errors import UnsupportedError
-from warmfs.front._entry import WarmFileSystem, resolve, storage_of
+from warmfs.front._entry import WarmFileSystem, options_from_url, resolve, storage_of
 from warmfs.plugins import Capability, FileStat, ListRequest
 from warmfs.torch._names import Names
 
@@ -31,17 +31,17 @@ class File(NamedTuple):
 
 
 class Resolver:
-    """Keeps one filesystem for each scheme, which forked workers inherit with its credentials."""
+    """Keeps one filesystem for each store, which forked workers inherit with its credentials."""
 
     def __init__(self, options: Options) -> None:
         self._options = dict(options or {})
         self._known: dict[str, WarmFileSystem] = {}
 
     def filesystem(self, url: str) -> WarmFileSystem:
-        scheme = _scheme_of(url)
-        if scheme not in self._known:
-            self._known[scheme] = resolve(url, self._options)[0]
-        return self._known[scheme]
+        key = f"{_scheme_of(url)}{options_from_url(url) or ''}"
+        if key not in self._known:
+            self._known[key] = resolve(url, self._options)[0]
+        return self._known[key]
 
     def __call__(self, url: str) -> File:
         fs = self.filesystem(url)
