@@ -23,7 +23,7 @@ from warmfs.cache._request import Request
 from warmfs.cache._shared import Publisher
 from warmfs.cache._source import Priority, Receiver, Retention
 from warmfs.cache._stream import Stream
-from warmfs.errors import os_error
+from warmfs.errors import not_found, os_error
 from warmfs.plugins import Backend, Capability, FileStat, ReadRequest
 
 MAX_FIRST_READ = 2 * MIB
@@ -84,6 +84,8 @@ class Opening:
             store.note_current(stat, revision)
         elif Capability.SNAPSHOT in store.capabilities:
             stat = store.stat(self._path, revision)  # A read would save it no round trip.
+            if stat.is_dir and Capability.DIRECTORIES not in store.capabilities:
+                raise not_found(self._path)  # As that read would.
         else:
             stat = store.lookup(self._path, revision, self._suffices, self._ask, opening=True)
         if stat.is_dir:
