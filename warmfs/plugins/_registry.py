@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmfs._util.fork import reset_after_fork
+from warmfs._util.fork import late_import, reset_after_fork
 from warmfs.errors import PluginError
 from warmfs.plugins._backend import Capability
 from warmfs.plugins._plugin import Plugin, Registration, admit, is_scheme, label
@@ -77,7 +77,8 @@ class _State(NamedTuple):
 
 
 def _installed() -> Iterable["EntryPoint"]:
-    from importlib.metadata import entry_points
+    with late_import():
+        from importlib.metadata import entry_points
 
     return entry_points(group="warmfs.plugins")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import Any
 
+from warmfs._util.fork import late_import
 from warmfs.filesystems.gcs._options import Options
 from warmfs.plugins.toolkit import RenewingToken
 
@@ -75,7 +76,8 @@ class Authorizer:
     def _ambient_project(self, seconds: float) -> str | None:
         if not self.headers(seconds):
             return None
-        from warmfs.filesystems.gcs import _google_auth
+        with late_import():
+            from warmfs.filesystems.gcs import _google_auth
 
         with _google_auth.token_requests(self._options, seconds) as request:
             return _google_auth.default_project(request)
@@ -86,7 +88,8 @@ class Authorizer:
         return token
 
     def _fetch(self, old: Mapping[str, str], seconds: float, rejected: bool) -> _Token:
-        from warmfs.filesystems.gcs import _google_auth
+        with late_import():
+            from warmfs.filesystems.gcs import _google_auth
 
         try:
             with _google_auth.token_requests(self._options, seconds) as request:

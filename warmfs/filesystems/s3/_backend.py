@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from warmfs._util.fork import late_import
 from warmfs.errors import TransientError, not_found, os_error
 from warmfs.filesystems.s3 import _listing, _tags
 from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
@@ -72,7 +73,8 @@ class S3Backend(Backend):
 
     def _set_up(self, options: Options) -> None:
         try:
-            from warmfs.filesystems.s3 import _changes, _client, _reader
+            with late_import():
+                from warmfs.filesystems.s3 import _changes, _client, _reader
         except ModuleNotFoundError as error:
             if not (error.name or "").startswith("botocore"):
                 raise

@@ -7,6 +7,8 @@ from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from urllib.parse import urlsplit
 
+from warmfs._util.fork import late_import
+
 
 def find_proxy(origin: str, explicit: Mapping[str, str], all_proxy: bool) -> str | None:
     """The proxy's URL, with a scheme, for an origin such as "https://host:port".
@@ -25,7 +27,8 @@ def _from_environment(origin: str, all_proxy: bool) -> str | None:
     # The import takes 15 ms. Only macOS has proxy settings outside the environment.
     if sys.platform != "darwin" and not any(name.lower().endswith("_proxy") for name in os.environ):
         return None
-    from urllib.request import getproxies, proxy_bypass
+    with late_import():
+        from urllib.request import getproxies, proxy_bypass
 
     url, proxies = urlsplit(origin), getproxies()
     host = url.hostname or ""

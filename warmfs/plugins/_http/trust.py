@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from warmfs._util.fork import late_import
+
 _BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _SYSTEM_DIRECTORY = "/etc/ssl/certs"
 _SYSTEM_BUNDLES = (
@@ -33,7 +35,8 @@ def find_trust(explicit: str | None) -> list[Trust]:
     chosen = explicit or next(filter(None, map(os.environ.get, _BUNDLE_VARIABLES)), None)
     system = next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
     if chosen is None:
-        import certifi
+        with late_import():
+            import certifi
 
         bundles = [Trust(path, False) for path in (system, certifi.where()) if path]
         return _system_directory() + bundles
