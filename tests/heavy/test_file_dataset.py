@@ -77,7 +77,7 @@ def test_one_file_needs_no_right_to_list_and_a_folder_does(gcs):
 
 
 def test_messages_leave_out_the_secrets_of_a_web_address():
-    assert shown("https://me:secret@host/a@b.jpg?signature=secret") == "https://host/a@b.jpg"
+    assert shown("https://me:secret@host/a@b.jpg?sig=secret") == "https://host/a@b.jpg?sig=..."
     assert shown("gs://bucket/why?.jpg") == "gs://bucket/why?.jpg"
 
 

@@ -1,7 +1,6 @@
 """From a folder, a pattern or a list of URLs to the files of a dataset."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from errno import ENOENT
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from warmfs._core.storage import Storage
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import Location, below, compile_glob, literal_prefix
+from warmfs._util.urls import public_url
 from warmfs.errors import UnsupportedError
 from warmfs.front._entry import WarmFileSystem, options_from_url, resolve, storage_of
 from warmfs.plugins import Capability, FileStat, ListRequest
@@ -104,8 +104,7 @@ def as_text(url: object) -> str:
 
 def shown(url: str) -> str:
     """For messages. A web address may hold a password, or a signature in its query."""
-    web = re.match(r"(\w*https?://)(?:[^/]*@)?([^?]*)", url)
-    return web[1] + web[2] if web else url
+    return public_url(url) if _scheme_of(url).endswith(("http", "https")) else url
 
 
 def _scheme_of(url: str) -> str:
