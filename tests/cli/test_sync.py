@@ -6,7 +6,6 @@ import itertools
 import os
 import shutil
 import time
-from collections import Counter
 
 import pytest
 
@@ -101,13 +100,20 @@ def test_an_unchanged_tree_costs_only_its_listings(sync, stores, monkeypatch):
     files = {f"{n % 10}/{n}": b"%d" % n for n in range(10_000)}
     for each in (local, first, second):
         each.fill(files)
-    for source, target, pages in ((first, second, 20), (local, first, 10)):
+
+    def assert_only_listings(count):
+        """Each has ten pages, and a request for each range that it lists in parallel."""
+        requests = first.requests()
+        assert set(requests) == {"list"}
+        assert 10 * count <= len(requests) <= (10 + 8 + 10 // 4) * count
+
+    for source, target, listings in ((first, second, 2), (local, first, 1)):
         assert sync(source, target, "--delete").lines == ["0 files copied (0 B), 10,000 unchanged"]
-        assert Counter(first.requests()) == {"list": pages}
+        assert_only_listings(listings)
     # The second time, not even a local file is read.
     monkeypatch.delattr("warmfs._core.tree.sync.compare.read_for_copy")
     assert sync(local, first, "--json").json["unchanged"] == 10_000
-    assert Counter(first.requests()) == {"list": 10}
+    assert_only_listings(1)
 
 
 @pytest.mark.parametrize("other", ["file", "gs", "s3"])

@@ -100,7 +100,7 @@ def test_an_import_that_would_start_between_the_fork_hooks_waits_for_the_fork(tm
 
 
 def test_a_script_that_leaves_a_reader_open_exits_silently(server):
-    server.put("bucket", "a", content(32 * MIB))
+    server.put("bucket", "a", content(24 * MIB))  # Of a larger file, the fallback would warn.
     beyond = lambda request: int(request.range[6:].split("-")[0]) >= 4 * MIB  # noqa: E731
     fault = server.inject(Fault(kind="download", when=beyond, hang=threading.Event()))
     process = start_script(
