@@ -27,13 +27,18 @@ test-fallback: $(VENV)/.has-dev
 
 # In a copy, since only a process that has loaded the sanitizer first can import this build. Python
 # does not free everything at exit, so leaks are not looked for; nor can memory use be measured.
+# The sanitizer does not expect a fork among threads. It reports a write to memory that replaces a
+# vanished thread's stack, so glibc is told to keep those stacks. And a child hangs if another thread
+# was inside the sanitizer's malloc, so the tests that fork many times are left out.
 test-sanitized: $(VENV)/.has-dev
 	rm -rf build/sanitized && mkdir -p build/sanitized
 	cp -R warmfs tests hatch_build.py pyproject.toml build/sanitized
 	CFLAGS="$(STRICT) $(SANITIZE)" $(BIN)/python build/sanitized/hatch_build.py
 	cd build/sanitized && PYTHONPATH=$$PWD PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
-		$(abspath $(BIN))/python -m pytest -q -n auto -k "not pycurl and not budget" $(TRANSPORT_TESTS)
+		GLIBC_TUNABLES=glibc.pthread.stack_cache_size=4294967296 \
+		$(abspath $(BIN))/python -m pytest -q -n auto $(TRANSPORT_TESTS) \
+		-k "not pycurl and not budget and not test_forks_"
 
 # What needs torch, pandas, Dask and the other consumers, or builds a fresh environment.
 test-all: $(VENV)/.has-consumers $(AZURITE)
