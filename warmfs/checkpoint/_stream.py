@@ -22,9 +22,9 @@ from warmfs.checkpoint._types import Array
 
 # For tensors on their way to another type or device. It keeps 32 connections busy.
 _STAGING_BYTES = 128 << 20
-# Batches start small, so that the first tensor comes soon, and double up to the size at which their
-# requests are as large as a stream's.
-_FIRST_BATCH_BYTES, _MAX_BATCH_BYTES = 8 << 20, 64 << 20
+# Batches start small, so that the first tensor comes soon, and double until even one that is half
+# full has requests as large as a stream's.
+_FIRST_BATCH_BYTES, _MAX_BATCH_BYTES = 8 << 20, 128 << 20
 _MIN_BATCHES_AHEAD = 4
 
 _POOL = Pool("warmfs-tensors", 8)
