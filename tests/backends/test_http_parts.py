@@ -73,12 +73,12 @@ def test_bytes_and_checksums_arrive(size, step):
 
 
 def test_parts_overlap_and_buffers_are_reused():
-    together = threading.Barrier(16)
-    store = Store(on_part=lambda part: part.number <= 16 and together.wait(10))
+    together = threading.Barrier(20)
+    store = Store(on_part=lambda part: part.number <= 20 and together.wait(10))
     data = noise(60 * UNIT)
     fill(store, data).commit()
     assert store.data == data
-    assert len(store.buffers) == 16
+    assert len(store.buffers) == 20
 
 
 def test_immutable_bytes_are_sent_from_where_they_are():

@@ -161,4 +161,4 @@ def test_no_second_copy_of_512_mib():
         server.put("bucket", "first", b"")
         output = run_script(GROWTH, STORAGE_EMULATOR_HOST=server.url)
     save, in_place, cast, iterate = map(int, output.split())
-    assert save < 160 and in_place < 32 and cast < 170 and iterate < 100, output
+    assert save < 200 and in_place < 32 and cast < 170 and iterate < 100, output

@@ -19,8 +19,9 @@ _log = logging.getLogger("warmfs.write")
 
 # Parts are made of these. At least S3's and GCS's 5 MiB, and a multiple of GCS's 256 KiB.
 BUFFER_SIZE = 8 * 1024 * 1024
-# Buffers that one writer may hold. Sixteen connections of 100 MB/s fill a 10 Gb/s link.
-_WINDOW = 16
+# Buffers that one writer may hold. At 100 MB/s a connection and 30 ms a reply, 17 parts in flight
+# fill a 10 Gb/s link, and the caller needs others to write into.
+_WINDOW = 20
 # Buffers that all writers together may hold before each is cut back to two parts.
 _SHARED_WINDOW = 32
 # A file up to this size stays on the heap: touching a huge page costs more than it does.
