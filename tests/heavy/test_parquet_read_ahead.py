@@ -134,6 +134,28 @@ def test_after_two_row_groups_the_same_columns_of_the_next_arrive_unasked(server
     assert warmfs.stats().waits == 0
 
 
+def test_row_groups_that_threads_read_out_of_order_are_followed(server, fs, data):
+    with fs.open(PATH) as file:
+        parquet = pq.ParquetFile(file, pre_buffer=False)
+        for group in (0, 4, 1):
+            read(parquet, group)
+        settle()
+        warmfs.stats(reset=True)
+        for group in (5, 6, 7, 8, 9, 3, 10, 11, 12, 13, 14, 15, 2, 17, 16, 19, 18):
+            read(parquet, group)
+            settle()
+    assert warmfs.stats().waits == 0
+
+
+def test_a_filters_row_groups_out_of_order_bring_no_others(server, fs, data):
+    parquet = pq.ParquetFile(fs.open(PATH), pre_buffer=False)
+    server.clear_log()
+    for group in (0, 6, 3, 12, 9, 18, 15):
+        read(parquet, group)
+    settle()
+    assert server.bytes_sent <= 1.35 * needed(data, COLUMNS, slice(0, 20, 3))
+
+
 @pytest.mark.parametrize("groups", [slice(5, 6), slice(5, 13), slice(0, 20, 2), slice(1, 20, 3)])
 def test_a_share_of_the_row_groups_brings_few_others(server, fs, data, groups):
     parquet = pq.ParquetFile(fs.open(PATH), pre_buffer=False)

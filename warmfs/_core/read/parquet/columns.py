@@ -1,7 +1,7 @@
 """Which column chunks of one file are going to be read, judged from those that have been. No I/O.
 
-Each column is followed by itself, through all handles. So neither the order in which a library's
-threads take their turns matters, nor what other queries read at the same time.
+Each column is followed by itself, through all handles. So it does not matter which of a library's
+threads reads it, nor what other queries read at the same time.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,11 +16,35 @@ _GAIN_FROM_START = 4.0
 _GAIN = 0.25
 # A filter that keeps fewer of the row groups than this share is not followed.
 _DENSE = 0.75
+# pyarrow's eight threads take turns at one handle in any order, so eight reads may just be late.
+_LATE_GROUPS = 8
 # For a reader that goes through a chunk in pieces, as a multiple of what it has read.
 _GAIN_IN_CHUNK = 8
 _MAX_AHEAD_BYTES, _MAX_AHEAD_GROUPS = 128 * 1024 * 1024, 256
 # Parsing so many takes about as long as the round trip that it may save.
 _CHUNKS_PER_READ = 2000
+
+
+class Scan:
+    """The row groups that one handle has read from, in whichever columns."""
+
+    __slots__ = ("_has_gone_back", "_has_neighbours", "_previous", "groups")
+
+    def __init__(self) -> None:
+        self.groups: set[int] = set()
+        self._previous = 0
+        self._has_gone_back = self._has_neighbours = False
+
+    def add(self, group: int) -> None:
+        self.groups.add(group)
+        self._has_neighbours |= group - 1 in self.groups or group + 1 in self.groups
+        self._has_gone_back |= group < self._previous
+        self._previous = group
+
+    @property
+    def late(self) -> int:
+        """How many of the row groups that it has passed over may still come."""
+        return _LATE_GROUPS if self._has_gone_back and self._has_neighbours else 0
 
 
 class _Column:
@@ -31,17 +55,24 @@ class _Column:
         self.first = self.last = self.requested = group
         """Row groups: the first and last that were read, and the last that was prefetched."""
 
-    def horizon(self) -> int:
+    def add(self, group: int) -> None:
+        self.read.add(group)
+        if group < self.first:
+            self.first = self.requested = group
+        self.last = max(self.last, group)
+
+    def horizon(self, scan: Scan) -> int:
         """The last row group that should be on its way."""
         count = len(self.read)
-        if count < 2 or count < _DENSE * (self.last - self.first + 1):
+        if count < 2 or count < _DENSE * (self.last - self.first + 1 - scan.late):
             return -1
-        ahead = int(count * (_GAIN if self.first else _GAIN_FROM_START))
+        from_start = not self.first or (self.first <= scan.late and 0 in scan.groups)
+        ahead = int(count * (_GAIN_FROM_START if from_start else _GAIN))
         return self.last + min(ahead, _MAX_AHEAD_GROUPS)
 
-    def is_due(self, groups: int) -> bool:
+    def is_due(self, scan: Scan, groups: int) -> bool:
         """Whether half of its read-ahead has been used. Waiting for that makes larger requests."""
-        horizon = self.horizon()
+        horizon = self.horizon(scan)
         return (
             self.requested < min(horizon, groups - 1) and 2 * self.requested <= self.last + horizon
         )
@@ -54,7 +85,9 @@ class ColumnReadAhead:
         self._footer = footer
         self._columns: dict[int, _Column] = {}
 
-    def observe(self, start: int, stop: int, prefetch: Callable[[list[Chunk]], int]) -> None:
+    def observe(
+        self, scan: Scan, start: int, stop: int, prefetch: Callable[[list[Chunk]], int]
+    ) -> None:
         """Record a read. `prefetch` returns how many of the ranges it has found room for."""
         footer, touched = self._footer, set[int]()
         if (first := footer.group_at(start, _CHUNKS_PER_READ)) is None:
@@ -67,13 +100,13 @@ class ColumnReadAhead:
                 column = self._columns.get(index)
                 if column is None or group in column.read:  # Another query has begun.
                     column = self._columns[index] = _Column(group)
-                column.read.add(group)
-                column.first, column.last = min(column.first, group), max(column.last, group)
+                column.add(group)
+            scan.add(group)
             touched.update(range(low, high))
             if stop <= chunks[-1][1]:
                 prefetch(self._within_group(group, start, stop))
                 break
-        self._prefetch_later_groups(touched, prefetch)
+        self._prefetch_later_groups(scan, touched, prefetch)
 
     def _within_group(self, group: int, start: int, stop: int) -> list[Chunk]:
         chunks = self._footer.chunks(group)
@@ -90,19 +123,20 @@ class ColumnReadAhead:
         return merge_touching(chunks[index + 1 : index + 1 + int(count * _GAIN)])
 
     def _prefetch_later_groups(
-        self, indexes: set[int], prefetch: Callable[[list[Chunk]], int]
+        self, scan: Scan, indexes: set[int], prefetch: Callable[[list[Chunk]], int]
     ) -> None:
         footer, wanted = self._footer, list[tuple[Chunk, int, _Column]]()
-        due = {index for index in indexes if self._columns[index].is_due(footer.count)}
+        due = {index for index in indexes if self._columns[index].is_due(scan, footer.count)}
         if not due:
             return
         # The columns that keep step with these go along, so that neighbours share requests.
         leader = self._columns[min(due)]
-        last, horizon = leader.last, min(leader.horizon(), footer.count - 1)
+        last, horizon = leader.last, min(leader.horizon(scan), footer.count - 1)
         together = {
             index: column
             for index, column in list(self._columns.items())
-            if index in due or (0 <= last - column.last <= 1 and column.horizon() >= 0)
+            if index in due
+            or (-scan.late <= last - column.last <= 1 + scan.late and column.horizon(scan) >= 0)
         }
         room = _MAX_AHEAD_BYTES // len(together)
         for index, column in together.items():

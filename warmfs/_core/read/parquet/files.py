@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from warmfs._core.read.parquet.columns import ColumnReadAhead
+from warmfs._core.read.parquet.columns import ColumnReadAhead, Scan
 from warmfs._core.read.parquet.footer import MAGIC, TAIL, Footer
 from warmfs._core.read.version import Version
 from warmfs._core.runtime import runtime
@@ -39,11 +39,12 @@ class ParquetReads:
     reader has been to. A read from the first byte is a copy's, and makes it a plain file again.
     """
 
-    __slots__ = ("_file", "_version", "exact")
+    __slots__ = ("_file", "_scan", "_version", "exact")
 
     def __init__(self, version: Version) -> None:
         self._version = version
         self._file: _File | None = None
+        self._scan: Scan | None = None
         self.exact: Version | None = None
         """What to read from, if the read that was last announced is exact."""
 
@@ -67,11 +68,12 @@ class ParquetReads:
             return
         # It is on its way during the parsing, and ahead of the read-ahead.
         prefetch([(start, stop)], Priority.UPCOMING)
+        self._scan = scan = self._scan or Scan()
         try:
             if file.columns is None:
                 file.columns = ColumnReadAhead(Footer(exact.read(footer_start, file.footer_length)))
-                file.columns.observe(*file.first_read, len)
-            file.columns.observe(start, stop, partial(prefetch, priority=Priority.READ_AHEAD))
+                file.columns.observe(scan, *file.first_read, len)
+            file.columns.observe(scan, start, stop, partial(prefetch, priority=Priority.READ_AHEAD))
         except (ValueError, IndexError, RecursionError) as error:
             _log.debug("no column read-ahead for %r: %s", version.stat.path, error)
             file.given_up = True
