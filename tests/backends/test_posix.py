@@ -1,5 +1,6 @@
 """Reading and listing local files."""
 
+import mmap
 import os
 import sys
 import time
@@ -250,3 +251,20 @@ def test_a_region_outlives_a_replacement(backend, file):
         backend.open_writer(WriteRequest(str(file))).commit()
         assert (bytes(region), region.readonly) == (b"0123456789", True)
     assert bytes(backend.map_region(str(file))) == b""
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_size_never_counts_half_of_an_append(backend, tmp_path, monkeypatch, listed):
+    path, seek = tmp_path / "log", os.lseek
+    path.write_bytes(bytes(mmap.PAGESIZE))
+
+    def wait_for_the_write(*arguments):
+        os.truncate(path, mmap.PAGESIZE + 904)
+        return seek(*arguments)
+
+    monkeypatch.setattr(os, "lseek", wait_for_the_write)
+    if listed:
+        [found] = backend.list(ListRequest(str(tmp_path))).entries
+    else:
+        found = backend.stat(str(path))
+    assert found.size == mmap.PAGESIZE + 904

@@ -87,7 +87,7 @@ class PosixBackend(Backend):
         if request.limit and len(found) > request.limit:
             found = sorted(found, key=lambda entry: entry.name)[: request.limit]
             token = found[-1].name
-        return Page([described for entry in found if (described := _describe(entry))], token)
+        return Page([*filter(None, map(self._reader.describe_entry, found))], token)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         self._reader.read(request, sink)
@@ -171,19 +171,6 @@ class PosixBackend(Backend):
         if self._auto_mkdir:
             with suppress(FileExistsError):  # A file is in the way, as the next step will say.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-
-
-def _describe(entry: os.DirEntry[str]) -> FileStat | None:
-    """None if the entry has gone. A link that leads nowhere is described as itself."""
-    try:
-        status, destination = entry.stat(follow_symlinks=False), None
-        if stat.S_ISLNK(status.st_mode):
-            destination = os.readlink(entry.path)
-            with suppress(OSError):
-                status = entry.stat()
-    except FileNotFoundError:
-        return None
-    return _reader.describe(entry.path, status, destination)
 
 
 def _between_commits(paths: Sequence[str], change: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """Describes local files, and reads one version of one."""
 
 import errno
+import mmap
 import os
 import stat
 from collections.abc import Callable
@@ -21,6 +22,9 @@ T = TypeVar("T")
 _PIECE_BYTES = 512 * 1024
 # Every read of a version with a digest hashes the whole file: about a millisecond at this size.
 _DIGEST_BYTES = 1024 * 1024
+
+# Another program may write without a pause.
+_MAX_WRITES_AWAITED = 3
 
 # The size of a pipe, a device or the like. Were it 0, nobody would ask for bytes and be refused,
 # and the file would pass for empty.
@@ -131,7 +135,7 @@ class Reader:
         self._ticks = ticks
 
     def stat(self, path: str) -> FileStat:
-        """Never waits."""
+        """Waits for a write in progress at most, and never for a tick."""
         status, destination = os.lstat(path), None
         if stat.S_ISLNK(status.st_mode):
             status, destination = os.stat(path), os.readlink(path)
@@ -145,7 +149,8 @@ class Reader:
             with suppress(OSError):
                 descriptor = file.open(path, READ_FLAGS)
                 try:
-                    return self._current(path, descriptor, os.fstat(descriptor), destination)[0]
+                    opened = self._between_writes(descriptor, os.fstat(descriptor))
+                    return self._current(path, descriptor, opened, destination)[0]
                 except FileChangedError:
                     pass
                 except OSError:
@@ -154,6 +159,21 @@ class Reader:
             return describe(path, status, destination)
 
         return clean_up_after(describe_open, file.close)
+
+    def describe_entry(self, entry: os.DirEntry[str]) -> FileStat | None:
+        """None if the entry has gone. A link that leads nowhere is described as itself."""
+        try:
+            status, destination = entry.stat(follow_symlinks=False), None
+            if stat.S_ISLNK(status.st_mode):
+                destination = os.readlink(entry.path)
+                with suppress(OSError):
+                    status = entry.stat()
+        except FileNotFoundError:
+            return None
+        if self._may_be_half_written(status):
+            with suppress(OSError):
+                status = with_regular(entry.path, None, self._between_writes)
+        return describe(entry.path, status, destination)
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         path = request.path
@@ -229,11 +249,30 @@ class Reader:
 
     def _confirm(self, path: str, descriptor: int, status: os.stat_result) -> None:
         if self._ticks.is_recent(status):
-            # A write moves the stamp before its bytes land. On Linux this seek takes the inode's
-            # lock, so it returns only after a write in progress, such as half of an append.
-            with suppress(OSError):
-                os.lseek(descriptor, 0, os.SEEK_DATA)
+            _wait_for_write(descriptor)  # A write moves the stamp before its bytes land.
         require_unchanged(path, descriptor, status)
+
+    def _may_be_half_written(self, status: os.stat_result) -> bool:
+        """During one write, a file grows page by page."""
+        whole_pages = status.st_size > 0 and status.st_size % mmap.PAGESIZE == 0
+        return whole_pages and stat.S_ISREG(status.st_mode) and self._ticks.is_recent(status)
+
+    def _between_writes(self, descriptor: int, status: os.stat_result) -> os.stat_result:
+        """`status`, or a later one if its size counts only part of an append."""
+        for _ in range(_MAX_WRITES_AWAITED):
+            if not self._may_be_half_written(status):
+                break
+            _wait_for_write(descriptor)
+            earlier, status = status, os.fstat(descriptor)
+            if status.st_size == earlier.st_size:
+                break
+        return status
+
+
+def _wait_for_write(descriptor: int) -> None:
+    """On Linux this seek takes the inode's lock, so it returns only after a write in progress."""
+    with suppress(OSError):
+        os.lseek(descriptor, 0, os.SEEK_DATA)
 
 
 def _false_size(path: str) -> UnsupportedError:
