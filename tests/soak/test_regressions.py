@@ -78,3 +78,32 @@ def test_absence_is_not_taken_from_a_request_older_than_the_question():
 
     assert isinstance(early.exception(), FileNotFoundError)
     assert late.result() == "present"
+
+
+def test_a_daemon_thread_starts_no_upload_after_the_exit_has_cleaned_up(server):
+    source = """
+        import threading
+        from warmfs._util.exit import after_exit_handlers
+
+        cleaned, ended = threading.Event(), threading.Event()
+        after_exit_handlers(lambda: (cleaned.set(), ended.wait()))  # It runs after warmfs's own.
+        import warmfs
+
+        fs = warmfs.filesystem("gs", token="anon", endpoint_url=sys.argv[1])
+        fs.pipe_file("bucket/first", b"")
+
+        def write():
+            cleaned.wait()
+            try:
+                file = fs.open("bucket/late", "wb")
+                file.write(bytes(9 << 20))
+            except OSError as error:
+                print(error)
+            ended.set()
+            threading.Event().wait()
+
+        threading.Thread(target=write, daemon=True).start()
+    """
+    server.create_bucket("bucket")
+    assert "the program is exiting" in run_script(source, server.url)
+    assert not server.open_uploads

@@ -45,6 +45,8 @@ def reentrant_call(path: str) -> RuntimeError:
 
 
 _unfinished: "weakref.WeakSet[WriteFile]" = weakref.WeakSet()
+_exiting_thread: int | None = None
+"""Once set, nobody would be left to clean up after another thread's write."""
 
 
 class WriteFile(io.BufferedIOBase):
@@ -89,6 +91,9 @@ class WriteFile(io.BufferedIOBase):
         self._out: Any
         self._out = self._upload = Upload(store, request, delay)
         _unfinished.add(self)
+        if _exiting_thread not in (None, self._opener):
+            self.discard()
+            raise OSError(f"{self.path!r} was not opened, since the program is exiting")
         if compressor:
             with self._aborting():
                 self._out = compressor(self._upload, mode="w")
@@ -393,7 +398,8 @@ def _end_unfinished() -> None:
     # A daemon thread that is still running may be in the middle of its file.
     running = sys._current_frames().keys() - {threading.get_ident()}
     with ExitStack() as stack:  # A warning that is turned into an error must not stop the rest.
-        stack.callback(delayed_appends.close)  # It runs last, since these files may add to it.
+        stack.callback(_cut_off_latecomers)
+        stack.callback(delayed_appends.close)  # It runs after these files, which may add to it.
         for file in files:
             if (
                 file._wants_publishing
@@ -406,6 +412,16 @@ def _end_unfinished() -> None:
                 stack.callback(file._cut_off)
             else:
                 stack.callback(file._drop)
+
+
+def _cut_off_latecomers() -> None:
+    """A daemon thread whose file was cut off may go on to its next."""
+    global _exiting_thread
+    _exiting_thread = threading.get_ident()
+    with ExitStack() as stack:
+        for file in list(_unfinished):
+            if not (file._failure or file.closed):
+                stack.callback(file._cut_off)
 
 
 # Exit handlers may yet close files. What they leave is ended while the upload threads still run.
