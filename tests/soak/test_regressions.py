@@ -1,10 +1,15 @@
 """Races that the soak found by chance, made certain."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import GeneratorType
 
-from tests.support import eventually, run_script
+import pytest
+
+from tests.support import MIB, eventually, run_script
 from warmfs.cache import StatCache
+from warmfs.testing import Fault
 
 # Parks the first thread that reaches `park()` until a fork is under way, then forks. The child
 # must be able to do the same work.
@@ -107,3 +112,17 @@ def test_a_daemon_thread_starts_no_upload_after_the_exit_has_cleaned_up(server):
     server.create_bucket("bucket")
     assert "the program is exiting" in run_script(source, server.url)
     assert not server.open_uploads
+
+
+def test_a_failed_read_of_ranges_leaves_no_generator_in_whose_finaliser_ctrl_c_is_lost(server, fs):
+    server.put("bucket", "a", bytes(8 * MIB))
+    fs.cat_file("bucket/a", 0, 1)
+    server.inject(Fault(kind="download", status=403))
+    with pytest.raises(PermissionError) as failure:  # Its traceback keeps the callers' variables.
+        fs.cat_ranges(["bucket/a"] * 2, [2 * MIB, 6 * MIB], [3 * MIB, 7 * MIB], on_error="raise")
+    suspended = [
+        each.gi_code.co_filename
+        for each in gc.get_objects()
+        if type(each) is GeneratorType and each.gi_suspended
+    ]
+    assert not [name for name in suspended if "warmfs/_core/read/" in name], failure

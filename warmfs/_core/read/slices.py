@@ -1,7 +1,7 @@
 """Reads that need no handle: a slice of a file, or many slices of one."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from warmfs._core.read.opening import MAX_FIRST_READ, Opening, open_version
@@ -106,7 +106,7 @@ def read_slices(
         version = for_ranges(open_version(store, path, revision))
         ranges = [resolve(bounds, version.size) for bounds in slices]
         if store.blocks.enabled:
-            found = {each: _read(version, *each) for each in prefetching(version, ranges)}
+            found = read_in_order(version, ranges, lambda each: _read(version, *each))
         else:
             found = _read_uncached(version, ranges)
         return [found[each] for each in ranges]
@@ -134,8 +134,14 @@ def _read_uncached(
     return {each: bytes(buffers.pop(each)) for each in list(buffers)}
 
 
-def prefetching(version: Version, ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """The distinct ranges in file order, while the blocks of those to come are fetched."""
+def read_in_order(
+    version: Version, ranges: Iterable[tuple[int, int]], read: Callable[[tuple[int, int]], T]
+) -> dict[tuple[int, int], T]:
+    """`read` each distinct range in file order, while the blocks of those to come are fetched.
+
+    It is no generator, since a failed read would leave that to the garbage collector to close.
+    """
+    found = {}
     blocks, stream, ordered = version.store.blocks, Stream(), sorted(set(ranges))
     # In steps, so that a step which finds no room can be tried again when some has been read.
     step = largest_window(version.concurrency) // 2
@@ -153,6 +159,7 @@ def prefetching(version: Version, ranges: Iterable[tuple[int, int]]) -> Iterator
                 if not blocks.prefetch(version, rest, Priority.UPCOMING, stream):
                     break
                 waiting.pop()
-            yield current
+            found[current] = read(current)
     finally:
         stream.close()
+    return found

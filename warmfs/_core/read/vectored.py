@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from warmfs._core.read.slices import prefetching
+from warmfs._core.read.slices import read_in_order
 from warmfs._core.read.version import Version
 from warmfs._util.checksums import Bytes
 from warmfs.cache._blocks import BlockCache
@@ -80,5 +80,6 @@ def _read_through_cache(version: Version, ranges: list[Range]) -> None:
     by_bounds: dict[tuple[int, int], list[Range]] = defaultdict(list)
     for part in ranges:
         by_bounds[part.start, part.stop].append(part)
-    for bounds in prefetching(version, by_bounds):
-        version.store.blocks.read_ranges(by_bounds[bounds])
+    read_in_order(
+        version, by_bounds, lambda each: version.store.blocks.read_ranges(by_bounds[each])
+    )
