@@ -91,5 +91,5 @@ def run_script(source, *arguments, env=None):
         timeout=60,
         env=env,
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout

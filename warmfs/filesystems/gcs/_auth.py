@@ -93,21 +93,24 @@ class Authorizer:
 
         try:
             with _google_auth.token_requests(self._options, seconds) as request:
-                if self.credentials is None:
-                    self.credentials = _google_auth.load_credentials(self._options, request)
-                if self.credentials is None:
+                # A signal handler's renewal may run beside this one, and load others meanwhile.
+                if (credentials := self.credentials) is None:
+                    credentials = _google_auth.load_credentials(self._options, request)
+                    self.credentials = credentials
+                if credentials is None:
                     return _anonymous()
                 # The user's own object may have been refreshed elsewhere.
-                if not self.credentials.valid or (self._applied() == old if old else rejected):
-                    self.credentials.refresh(request)
+                if not credentials.valid or (_headers_of(credentials) == old if old else rejected):
+                    credentials.refresh(request)
         except _google_auth.NoAccountError:
             if old or not self._options.principal.optional:
                 raise
             return _anonymous()  # The credentials are kept, so a 401 makes them ask again.
-        expiry = self.credentials.expiry
-        return self._applied(), expiry.replace(tzinfo=UTC).timestamp() if expiry else math.inf
+        headers, expiry = _headers_of(credentials), credentials.expiry
+        return headers, expiry.replace(tzinfo=UTC).timestamp() if expiry else math.inf
 
-    def _applied(self) -> dict[str, str]:
-        headers: dict[str, str] = {}
-        self.credentials.apply(headers)
-        return headers
+
+def _headers_of(credentials: Any) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    credentials.apply(headers)
+    return headers
