@@ -7,34 +7,14 @@ import select
 import signal
 import struct
 import subprocess
-import sys
 import termios
 import time
-from contextlib import contextmanager
 
 import pytest
 
-from tests.support import MIB, ROOT, content, eventually, run_script, start_script
+from tests.cli.processes import started
+from tests.support import MIB, content, eventually, run_script, start_script
 from warmfs.testing import Fault, GCSServer, Link
-
-
-def _default_signals():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits it ignored.
-
-
-@contextmanager
-def started(*words, server=None, **streams):
-    options = ["-otoken=anon", f"-oendpoint_url={server.url}"] if server else []
-    with subprocess.Popen(
-        [sys.executable, "-m", "warmfs", *map(str, words), *options],
-        cwd=ROOT,
-        preexec_fn=_default_signals,
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @pytest.fixture

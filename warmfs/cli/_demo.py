@@ -11,7 +11,7 @@ import click
 import warmfs
 from warmfs._stats import format_size
 from warmfs.cli._options import Size
-from warmfs.cli._output import rate, say, say_table
+from warmfs.cli._output import describe_link, rate, say, say_table
 
 if TYPE_CHECKING:
     from warmfs.testing import GCSServer
@@ -56,8 +56,7 @@ def demo(size: int) -> None:
     link = Link()
     say(
         "The store is simulated: a GCS server on this machine, slowed to a cloud's pace",
-        f"({link.latency * 1000:.0f} ms to the first byte, {rate(int(link.connection_rate), 1)} "
-        f"a connection, {rate(int(link.total_rate), 1)} in all).",
+        f"({describe_link(link)}).",
     )
     with ServerProcess(link) as server:
         options = {"token": "anon", "endpoint_url": server.url}

@@ -26,6 +26,7 @@ from warmfs.cli._options import WORDS
 from warmfs.cli._output import Stopped, complain
 from warmfs.cli._plugins import plugins
 from warmfs.cli._remove import rm
+from warmfs.cli._serve import serve
 from warmfs.cli._sync import sync
 from warmfs.cli._usage import du
 
@@ -66,6 +67,7 @@ def _show_version(ctx: click.Context, option: click.Parameter, asked: bool) -> N
     cls=_Commands,
     commands=[
         ls, du, stat, cat, cp, sync, mv, rm, warm, cache, stats, checkpoint, plugins, bench, demo,
+        serve,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
     invoke_without_command=True,

@@ -8,11 +8,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from warmfs._util.urls import public_text
+
+if TYPE_CHECKING:
+    from warmfs.testing import Link
 
 Advance = Callable[[int], None]
 
@@ -101,6 +104,13 @@ def counted(count: int, noun: str) -> str:
 def rate(size: int, seconds: float) -> str:
     speed = size / max(seconds, 1e-9) / 1e6
     return f"{speed:,.0f} MB/s" if speed >= 10 else f"{speed:.2f} MB/s"
+
+
+def describe_link(link: "Link") -> str:
+    """The limits of a simulated link, leaving out a rate that has none."""
+    rates = {"a connection": link.connection_rate, "in all": link.total_rate}
+    limits = [f"{rate(int(each), 1)} {scope}" for scope, each in rates.items() if each < math.inf]
+    return ", ".join([f"{link.latency * 1000:g} ms to the first byte", *limits])
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """What a handler is given: one request, and the state of the service."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from warmfs.testing._server._access import Access
 from warmfs.testing._server._content import Content
@@ -8,6 +10,9 @@ from warmfs.testing._server._edge import Edge
 from warmfs.testing._server._faults import Fault, with_flipped_bit
 from warmfs.testing._server._messages import Json, Refusal, Reply, Request, integer
 from warmfs.testing._server._store import Conditions, Object, Store, Target
+
+# A client that lost a reply asks again within seconds, so older results can be forgotten.
+_MAX_RESULTS = 10_000
 
 
 @dataclass
@@ -41,6 +46,14 @@ class State:
     """The answer to each finished multipart upload, by its path and id."""
     operations: dict[str, Json] = field(default_factory=dict)
     """The long-running operations, by name."""
+    _results: deque[tuple[dict[Any, Any], object]] = field(default_factory=deque)
+
+    def forget_later(self, table: dict[Any, Any], key: object) -> None:
+        """Drop a finished call's entry from `table` once many more have finished. Hold the lock."""
+        self._results.append((table, key))
+        if len(self._results) > _MAX_RESULTS:
+            oldest_table, oldest_key = self._results.popleft()
+            del oldest_table[oldest_key]
 
 
 @dataclass(slots=True)

@@ -77,6 +77,7 @@ def rename(call: Call) -> Reply:
         operation = {"kind": "storage#operation", "name": name}
         result = _resource(call, bucket, target)
         call.state.operations[name] = operation | {"done": True, "response": result}
+        call.state.forget_later(call.state.operations, name)
     return answer(call, operation | {"done": False})
 
 

@@ -4,7 +4,7 @@ import os
 import ssl
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from warmfs.testing._server._call import State
@@ -31,7 +31,9 @@ class GCSServer:
             assert [request.status for request in server.requests] == [503, 206]
 
     `link` slows it to a network's pace, `tls` serves HTTPS (and needs trustme), and `page_size`
-    caps listings. Its methods are thread-safe, and bypass the log, faults and access control.
+    caps listings. `port` is by default any free one. With `log=False`, `requests` stays empty, so
+    that a long run does not fill the memory. The methods are thread-safe, and bypass the log, the
+    faults and access control.
 
     Unlike the service, it allows bucket names of one character and by default any rate of writes,
     has no ACLs or encryption, checks no signature, and gives parts, and objects over 32 MiB, an
@@ -45,17 +47,27 @@ class GCSServer:
     ca_file: str | None
     """With `tls`, the path of the certificate that clients must trust."""
 
-    def __init__(self, link: Link | None = None, tls: bool = False, page_size: int = 1000) -> None:
+    def __init__(
+        self,
+        link: Link | None = None,
+        tls: bool = False,
+        page_size: int = 1000,
+        *,
+        port: int = 0,
+        log: bool = True,
+    ) -> None:
         if page_size < 1:
             raise ValueError(f"page_size must be at least 1, not {page_size}")
-        context, self.ca_file = _certify() if tls else (None, None)
-        sock = listen()
+        with ExitStack() as on_error:
+            sock = on_error.enter_context(listen(port))
+            context, self.ca_file = _certify() if tls else (None, None)
+            on_error.pop_all()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{sock.getsockname()[1]}"
         self.token_url = f"{self.url}/token"
         self._pid = os.getpid()
         self._state = State(self.url, page_size)
         self._store = self._state.store
-        self._service = Service(self._state)
+        self._service = Service(self._state, log)
         self._listener = Listener(sock, self._service, link, context)
 
     def __enter__(self) -> Self:

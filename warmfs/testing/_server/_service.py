@@ -19,7 +19,8 @@ _HANG_POLL = 0.05
 
 
 class Service:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, keep_log: bool) -> None:
+        self._keep_log = keep_log
         self.state = state
         self.script = Script()
         self.log: list[Request] = []
@@ -33,7 +34,8 @@ class Service:
         request.bytes_received = len(body)
         try:
             handler = route(call)
-            self.log.append(request)
+            if self._keep_log:
+                self.log.append(request)
             fault = call.fault = self.script.draw(request)
             if fault.before:
                 fault.before(request)

@@ -148,4 +148,5 @@ def _finish(call: Call, session: Resumable) -> Reply:
         raise
     session.chunks = []
     session.result = object_resource(item, call.state.url)
+    call.state.forget_later(call.state.resumables, call.request.query["upload_id"])
     return answer(call, session.result)

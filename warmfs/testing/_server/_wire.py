@@ -29,8 +29,8 @@ _SMALL_BODY = 128 * 1024
 _HUGE_PAGE = 2 << 20
 
 
-def listen() -> socket.socket:
-    return socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
+def listen(port: int) -> socket.socket:
+    return socket.create_server(("127.0.0.1", port), backlog=_BACKLOG)
 
 
 class Listener:

@@ -129,7 +129,8 @@ def complete(call: Call) -> Reply:
     with call.state.store.lock:
         if key not in completed:
             completed[key] = _assemble(call)
-    return replace(completed[key], headers=dict(completed[key].headers))
+            call.state.forget_later(completed, key)
+        return replace(completed[key], headers=dict(completed[key].headers))
 
 
 def _assemble(call: Call) -> Reply:
