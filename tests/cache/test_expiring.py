@@ -159,7 +159,7 @@ def test_a_waiter_outlasts_its_timeout_while_the_flight_makes_progress():
         landed = property(lambda self: self.progress > 6)
 
     began = time.monotonic()
-    assert _expiring._Patience(0.25).wait_for(Listing())
+    assert _expiring._IdleTimeout(0.25).wait_for(Listing())
     assert time.monotonic() - began > 0.25
 
 

@@ -10,7 +10,8 @@ Bytes = bytes | bytearray | memoryview
 Extend = Callable[[Bytes, int], int]
 
 # fastcrc releases the GIL from 16 KiB on. Beside a busy thread it takes up to 5 ms to get it back,
-# while a sum of 1 MiB takes 50 microseconds. So smaller inputs are fed in pieces that keep the GIL.
+# while the CRC of 1 MiB takes 50 microseconds. So smaller inputs are fed in steps that keep the
+# GIL.
 _MIN_UNLOCKED = 1024 * 1024
 _LOCKED_STEP = 16 * 1024 - 256
 
@@ -43,7 +44,7 @@ def _crc64nvme(data: Bytes, crc: int) -> int:
 
 
 class Crc(NamedTuple):
-    """One kind of CRC. That of no bytes is 0."""
+    """One kind of CRC. For each kind, the CRC of empty data is 0."""
 
     extend: Extend
     """`extend(data, crc)` continues `crc` over a contiguous buffer of single bytes."""

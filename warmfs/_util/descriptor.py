@@ -2,6 +2,9 @@
 
 Python raises one when a function starts or a call returns. So `number = os.open(...)` can lose its
 result, and a `finally` block or an `__exit__` can be cut short before it has done anything.
+
+The code here chains built-ins with `map`, so that two steps, such as opening a file and storing its
+number, happen inside one call of C code, where no interrupt can come between them.
 """
 
 import os

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 
 class _AfterHandlers:
-    """`atexit` drops its handlers' arguments only when all have run, which finalises this."""
+    """Runs the work in its finaliser, since `atexit` frees its arguments after all handlers."""
 
     def __init__(self, works: deque[Callable[[], object]]) -> None:
         self._works = works
@@ -25,7 +25,7 @@ atexit.register(id, _AfterHandlers(_works))
 
 
 def after_exit_handlers(work: Callable[[], object], *, last: bool = False) -> None:
-    """Run `work` after all `atexit` handlers, also those registered earlier, which run later.
+    """Run `work` after all `atexit` handlers, even those that were registered before this call.
 
     `last` puts it after the other work too, which may depend on what this shuts down.
     """

@@ -1,4 +1,4 @@
-"""Lets objects that hold locks or threads start afresh in a forked child."""
+"""Makes fork safe: waits for imports before it, and resets locks and threads in the child."""
 
 import os
 import sys
@@ -11,10 +11,11 @@ from functools import partial
 from types import FrameType
 from typing import Protocol
 
-# The import may itself be waiting for the thread that forks.
-_IMPORT_PATIENCE_SECONDS = 10.0
-# Another library's fork hook may be waiting for a lock that the importing thread holds.
-_FORK_PATIENCE_SECONDS = 1.0
+# How long a fork waits for an import, which may itself be waiting for the thread that forks.
+_IMPORT_TIMEOUT_SECONDS = 10.0
+# How long an import waits for a fork, in which another library's hook may be waiting for a lock
+# that the importing thread holds.
+_FORK_TIMEOUT_SECONDS = 1.0
 
 # The threads that are about to fork, and those inside a `late_import`.
 _forking: set[int] = set()
@@ -40,15 +41,10 @@ def _live_members() -> list[_Resettable]:
     return [member for ref in _members.copy().values() if (member := ref()) is not None]
 
 
-def _reset_members() -> None:
-    for member in _live_members():
-        member._after_fork()
-
-
 @contextmanager
 def late_import() -> Iterator[None]:
-    """Around an import that a first request makes. It does not start while the process forks."""
-    give_up, me = time.monotonic() + _FORK_PATIENCE_SECONDS, threading.get_ident()
+    """Put this around an import inside a function. It delays the import while a thread forks."""
+    give_up, me = time.monotonic() + _FORK_TIMEOUT_SECONDS, threading.get_ident()
     try:
         _importing.add(me)
         while _forking - {me} and time.monotonic() < give_up:
@@ -70,14 +66,17 @@ def _is_importing_for_us(frame: FrameType | None) -> bool:
     return False
 
 
-def _outwait_imports() -> None:
-    """A child inherits a half-imported module with its lock taken, and hangs when it needs it.
+def _wait_for_imports() -> None:
+    """Before a fork, wait until no other thread is importing a module for warmfs.
 
-    warmfs imports late, also on its own threads, and so do the libraries that find credentials.
-    Hence the look at the stacks, where a lock would cover our own import statements only. Other
-    hooks run between that look and the fork, and `late_import` keeps ours from starting then.
+    A child would inherit the half-imported module with its lock taken, and hang when it needs it.
+
+    warmfs imports modules at their first use, also on its own threads, and so do the libraries that
+    find credentials. A lock would cover only our own import statements, so this looks at the
+    threads' stacks. Other hooks run between that look and the fork, and `late_import` keeps our
+    imports from starting then.
     """
-    give_up, me = time.monotonic() + _IMPORT_PATIENCE_SECONDS, threading.get_ident()
+    give_up, me = time.monotonic() + _IMPORT_TIMEOUT_SECONDS, threading.get_ident()
     _forking.add(me)
     while time.monotonic() < give_up and any(
         thread in _importing or _is_importing_for_us(frame)
@@ -90,12 +89,13 @@ def _outwait_imports() -> None:
 def _after_fork_in_child() -> None:
     _forking.clear()
     _importing.clear()
-    _reset_members()
+    for member in _live_members():
+        member._after_fork()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_outwait_imports,
+        before=_wait_for_imports,
         after_in_parent=lambda: _forking.discard(threading.get_ident()),
         after_in_child=_after_fork_in_child,
     )

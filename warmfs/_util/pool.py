@@ -108,12 +108,12 @@ this_thread = _ThisThread()
 class Pool:
     """Runs jobs on up to `size` daemon threads, lowest `priority` first, then oldest first.
 
-    An `inner` pool is used inside an entry point (see `reentry`), and its jobs count as inside
-    one. Other pools' jobs call entry points themselves. A job that comes from a re-entered call
-    gets a thread of its own, since the workers may all be waiting for the interrupted call.
+    An `inner` pool is used inside an entry point (see `reentry`), and its jobs count as inside one.
+    Other pools' jobs call entry points themselves. A job that comes from a re-entered call gets a
+    thread of its own, since the workers may all be waiting for the interrupted call.
 
-    A job must not wait for another job of its own pool, except through `map`. A
-    forked child starts with no threads and no jobs.
+    A job must not wait for another job of its own pool, except through `map`. A forked child starts
+    with no threads and no jobs.
     """
 
     def __init__(self, name: str, size: int, *, inner: bool = False) -> None:
@@ -127,7 +127,9 @@ class Pool:
     def _after_fork(self) -> None:
         self._jobs: list[tuple[int, int, Callable[[], object]]] = []
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        # A worker joins its next set before it leaves its last, and then looks for jobs again.
+        # The workers, by state. One that changes state joins the new set before it leaves the old,
+        # so it is never missing from the count. It then checks for jobs again, so none is
+        # overlooked.
         self._starting: set[object] = set()
         self._busy: set[object] = set()
         self._idle: set[object] = set()

@@ -114,8 +114,9 @@ def copy_into(out: bytearray | memoryview, data: Bytes) -> None:
 
 
 class _Holder(io.BytesIO):
-    # It stays open: after a failed fill a traceback still has views, and closing would raise. The
-    # finaliser calls this, and would lose an interrupt that landed in a method written in Python.
+    # `close` does nothing, since after a failed fill a traceback still has views, and closing would
+    # raise. It is a built-in because the finaliser calls it, and an interrupt that landed in Python
+    # code there would be lost.
     close = type(None)
 
 

@@ -6,8 +6,8 @@ returns. A re-entrant lock is no help, since the state that it guards may be hal
 
 So each thread counts the entry points that it is inside. Shared locks and shared requests are used
 only inside an entry point, and entry points do not call one another. A count above one then means
-re-entry, and such a call uses nothing shared: it takes no lock, joins no request and passes the
-caches by. Counting too much is safe, and only makes a call slower.
+re-entry, and such a call uses nothing shared: it takes no lock, joins no request and bypasses the
+caches. Counting too much is safe, and only makes a call slower.
 """
 
 import threading

@@ -11,7 +11,8 @@ _OUR_PACKAGES = ("warmfs", "fsspec")
 def suggestion(name: str, known: Iterable[str], ignoring: str = "", similarity: float = 0.6) -> str:
     """A sentence to append that names the nearest of `known`, or "" if none is near.
 
-    `ignoring` is a prefix that does not count. `similarity`, from 0 to 1, is how near is near.
+    The prefix `ignoring` is left out of the comparison. `similarity` is the least that counts as
+    near, from 0 to 1.
     """
     import difflib
 

@@ -19,15 +19,16 @@ _SLAB_BYTES = 32 * 1024 * 1024
 # Free slots that stay resident. A block's memory is allocated right after its victim is evicted,
 # so few are needed.
 _SPARE_BYTES = 8 * 1024 * 1024
-# Fewer stay once a block finds none of its size, since the rest are then unlikely to be wanted.
-_MISFIT_BYTES = 2 * 1024 * 1024
+# Fewer stay once a block has found no free slot of its size, since the others are then unlikely to
+# be reused.
+_SPARE_BYTES_AFTER_MISS = 2 * 1024 * 1024
 # AMD's Zen 3 copies at a quarter of its speed when the target lies 1 to 31 bytes further into its
 # page than the source, and malloc puts every large buffer 16 bytes in. So large blocks start in
 # the middle of a page.
 _SKEW, _MIN_SKEWED = _PAGE // 2, 16 * _PAGE
 OVERHEAD = 2304
-"""The Python objects behind a block that is a whole file, and its stat."""
-# From this size on, pages and objects add less than a tenth.
+"""The bytes of Python objects that a small file costs: those of its one block, and its stat."""
+# From this size on, rounding up to pages and `OVERHEAD` add less than a tenth, and are not counted.
 _MIN_UNPADDED = 32 * _PAGE
 
 
@@ -40,14 +41,16 @@ def _slot_length(size: int) -> int:
     return -(-(size + (_SKEW if size >= _MIN_SKEWED else 0)) // _PAGE) * _PAGE
 
 
-class Tenant(Protocol):
+class Placement(Protocol):
+    """The fields of a block that say where its bytes lie."""
+
     size: int
     slab: memoryview
     offset: int
 
 
-class _Slot(weakref.ref[Tenant]):
-    """Is put on the list of free slots when its block is garbage.
+class _Slot(weakref.ref[Placement]):
+    """A block's pages. The slot goes on the list of free ones when its block is garbage.
 
     So a reader that holds a block never sees its memory reused. The callback is a built-in method,
     because an interrupt that lands in Python code during garbage collection is lost.
@@ -76,7 +79,7 @@ class Arena:
         """By length, the least recently freed length first."""
         self._spare_bytes = 0
 
-    def allocate(self, block: Tenant) -> None:
+    def allocate(self, block: Placement) -> None:
         """Set the block's `slab` and `offset`. The memory is its own for as long as it lives."""
         if self._freed:
             self.collect()
@@ -87,8 +90,8 @@ class Arena:
             self._spare_bytes -= length
             slot.slab, slot.start = spare.slab, spare.start
         else:
-            if self._spare_bytes > _MISFIT_BYTES:
-                self.collect(_MISFIT_BYTES)
+            if self._spare_bytes > _SPARE_BYTES_AFTER_MISS:
+                self.collect(_SPARE_BYTES_AFTER_MISS)
             if self._next + length > len(self._slab):
                 self._add_slab(length)
             slot.slab, slot.start = self._slab, self._next
@@ -117,11 +120,13 @@ class Arena:
                 del spares[length]
 
     def repair(self) -> None:
+        """Recount the spare slots, after an operation was cut short."""
         self._spare_bytes = sum(length * len(slots) for length, slots in self._spares.items())
 
     def _release(self, slot: _Slot) -> None:
-        # Left to itself, the kernel would in time fill the holes again to make huge pages. The
-        # newest slab still needs those, so its turn comes when it is full.
+        # Unless huge pages are turned off for a slab, the kernel in time fills its holes again to
+        # make them. The newest slab still needs huge pages, so `_add_slab` does that once it is
+        # full.
         if slot.slab is self._slab:
             self._has_holes = True
         else:

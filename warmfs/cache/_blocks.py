@@ -9,6 +9,7 @@ from warmfs._util.checksums import Bytes
 from warmfs._util.reentry import entry_point, is_reentered
 from warmfs.cache._cached_read import CachedRead
 from warmfs.cache._direct_read import CachedReader, read_directly
+from warmfs.cache._guard import DO_NOTHING
 from warmfs.cache._loader import Loader, start
 from warmfs.cache._policies.sub_blocks import (
     exact_sizes,
@@ -46,8 +47,11 @@ class BlockCache:
         self.shared = shared
         self.enabled = 0 < block_size <= table.max_bytes
         self.largest_read = max(table.first_use_bytes, block_size)
-        """A larger one passes the cache by. It would cost a second copy and displace all else,
-        and still not be protected from the next read."""
+        """A larger read bypasses the cache.
+
+        Caching it would cost a second copy and evict everything else, and the next read would evict
+        it in turn.
+        """
         self.loader = Loader(table, clock)
         self._max_staleness = max_staleness
         self._sweeper = Sweeper(self)
@@ -179,17 +183,17 @@ class BlockCache:
 
     def flush(self) -> None:
         """Drop every block."""
-        self._remove_born_before(math.inf)
+        self._remove_loaded_before(math.inf)
 
     def prune(self) -> None:
         """Drop the blocks that are older than `max_staleness`."""
         if self._max_staleness:
-            self._remove_born_before(self.loader.clock() - self._max_staleness)
+            self._remove_loaded_before(self.loader.clock() - self._max_staleness)
 
     def recover(self) -> None:
         """Release what a call that was cut short had claimed, and not yet requested."""
         self.loader.guard.needs_repair = True
-        self.loader.guard.run_or_defer(tuple)
+        self.loader.guard.run_or_defer(DO_NOTHING)
 
     def _wrap(self, source: Source) -> Source:
         return SharedSource(source, self.shared) if self.shared else source
@@ -205,7 +209,7 @@ class BlockCache:
         if stream:
             stream.observe(first, stop)
         if (size := self._sub_block_size) and self._wants_sub_blocks(part, stream):
-            self._read_blocks(part._replace(source=self._divided(source, size)), size, None)
+            self._read_blocks(part._replace(source=self._with_block_size(source, size)), size, None)
         else:
             self._read_blocks(part, self.block_size, stream)
 
@@ -213,11 +217,12 @@ class BlockCache:
         """The source, start, stop and block size of each part in which a range is cached."""
         if not source.exact:
             return [(source, start, stop, self.block_size)]
-        sources = {size: self._divided(source, size) for size in self._exact_sizes}
+        sources = {size: self._with_block_size(source, size) for size in self._exact_sizes}
         cached = {size: self.table.versions.get(each.key, ()) for size, each in sources.items()}
         return [(sources[part[2]], *part) for part in split_exact(start, stop, cached)]
 
-    def _divided(self, source: Source, size: int) -> Source:
+    def _with_block_size(self, source: Source, size: int) -> Source:
+        """The source under the key that its blocks, or sub-blocks, of this size are stored by."""
         if size == self.block_size:
             return source
         divided = SourceWrapper(source)
@@ -246,6 +251,7 @@ class BlockCache:
         return prefers_sub_blocks(*bounds, size, blocks, sub_blocks, scattered)
 
     def _read_uncached(self, ranges: Sequence[Range], owner: Stream | None = None) -> None:
+        """Copy the blocks that are cached, and fetch the rest straight into the buffers."""
         parts: list[tuple[Range, CachedReader | None]] = []
         size, through_cache = self.block_size, partial(self._read, stream=None)
         wrapped = {source: self._wrap(source) for source in {part.source for part in ranges}}
@@ -265,10 +271,10 @@ class BlockCache:
                 first = stop
         read_directly(parts, size, self.shared.window if self.shared else math.inf, owner)
 
-    def _remove_born_before(self, moment: float) -> None:
+    def _remove_loaded_before(self, moment: float) -> None:
         def remove() -> None:
             for block in self.table:
-                if (block.born if block.loaded else self.loader.clock()) < moment:
+                if (block.loaded_at if block.loaded else self.loader.clock()) < moment:
                     self.table.remove(block)
 
         self.loader.guard.run_or_defer(remove)
@@ -281,7 +287,7 @@ class BlockCache:
             oldest = self.loader.clock() - self._max_staleness
             for index in indexes:
                 block = self.table.get(source.key, index)
-                if block and block.loaded and block.born < oldest:
+                if block and block.loaded and block.loaded_at < oldest:
                     self.table.remove(block)
 
         self.loader.guard.run(remove)

@@ -1,4 +1,4 @@
-"""One read through the cache: it goes through its blocks in order, and waits for the missing."""
+"""One read through the cache. It copies its blocks in order, and waits for any that is missing."""
 
 import math
 
@@ -69,7 +69,7 @@ class CachedRead:
 
     def _use(self, block: Block) -> None:
         table, retention = self._loader.table, self._source.retention
-        if not block.loaded:  # Its request is slow, and has later blocks to go.
+        if not block.loaded:  # Its bytes are here, but its request is still fetching later blocks.
             table.finish(block, self._loader.clock())
         if retention is Retention.KEEP:
             return table.keep(block)
@@ -122,7 +122,7 @@ class CachedRead:
         stream = self._stream
 
         def plan(requests: list[Request]) -> None:
-            if waits:  # For a block that therefore needs no request.
+            if waits:  # Another process is fetching this block, so it needs no request.
                 self._loader.note_wait(stream, self._source)
                 stream.frontier = max(stream.frontier, self._position + self._block_size)
             self._plan(requests)
@@ -163,7 +163,7 @@ class CachedRead:
         return self._copy([block])
 
     def _fetch_neighbours(self) -> None:
-        """For a small read that belongs to no pattern."""
+        """Fetch the blocks around a small read that is part of no stream, if that is worth it."""
         loader, source, stream, size = self._loader, self._source, self._stream, self._block_size
         if (
             stream.window
@@ -181,9 +181,9 @@ class CachedRead:
         """Whether the block has arrived. Otherwise the reader should try again, or this raises."""
         source, own = self._source, request.stream is self._stream
         keep = source.retention is Retention.KEEP
-        if not (request.started or request.hurried or (keep and own)):
+        if not (request.started or request.scheduled_as_waiting or (keep and own)):
             request.schedule(Priority.PREFETCH if keep else Priority.WAITING)
-        # A request keeps to the timeout of whoever made it. This reader's may run out earlier.
+        # A request has the timeout of the reader that made it. This reader's may run out earlier.
         left = source.timeout - self._idle
         limit = math.inf if request.source.timeout <= left else left
         end = block.index * self._block_size + block.size

@@ -1,10 +1,11 @@
-"""Reads that pass the cache by: parallel requests straight into the reader's buffers."""
+"""Reads that bypass the cache: parallel requests straight into the reader's buffers."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from warmfs._util.reentry import outside_entry_point
+from warmfs.cache._guard import DO_NOTHING
 from warmfs.cache._policies.ranges import are_neighbours, request_size, request_stop
 from warmfs.cache._request import Request
 from warmfs.cache._source import Cancelled, Priority, Range
@@ -24,9 +25,9 @@ def read_directly(
 ) -> None:
     """Fill ranges that are sorted within each source. Afterwards nothing writes to their buffers.
 
-    A range that comes with a reader is left to that, in its turn, so that observers see all bytes
-    in order. Requests run at most `window` bytes ahead. If another thread closes `owner`, this
-    raises `Cancelled`.
+    A range that comes with a `CachedReader` is read by that function when its turn comes, so that
+    observers see all bytes in order. Requests run at most `window` bytes ahead. If another thread
+    closes `owner`, this raises `Cancelled`.
     """
     total = sum(part.stop - part.start for part, reader in parts if reader is None)
     steps, stream = _steps(parts, total, block_size), Stream()
@@ -77,7 +78,7 @@ def _steps(
 ) -> Iterator[tuple[list[Range], CachedReader | None]]:
     """Each step is the ranges of one request, or one range and its reader."""
     group: list[Range] = []
-    end = 0  # Of the group's request, at the most.
+    end = 0  # The offset that the group's request may not go beyond.
     for part, reader in parts:
         start = part.start
         while start < part.stop:
@@ -121,7 +122,7 @@ def _finish(group: list[Range], request: Request, stream: Stream) -> None:
         # The source has left the rest to be copied from the shared tier.
         while reached < part.stop:
             rest = part.cut(reached, part.stop)
-            reached = part.source.read_stored(rest, tuple)
+            reached = part.source.read_stored(rest, DO_NOTHING)
             if reached == rest.start:
                 retry = _request([rest], Priority.WAITING, stream)
                 try:

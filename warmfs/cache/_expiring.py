@@ -1,8 +1,11 @@
 """An expiring LRU cache that loads each missing value once, and takes no lock.
 
 Each step is one operation on a dictionary or a list, and the steps are ordered so that another
-thread, a signal handler or a `KeyboardInterrupt` may come between any two. The worst result of
-such a race is a miss. A load that is under way is called a flight.
+thread, a signal handler or a `KeyboardInterrupt` may come between any two. The worst result of such
+a race is a miss.
+
+As in "single flight", a load that is under way is called a flight. It lands when it ends, with a
+value or with an error.
 """
 
 import _thread
@@ -30,7 +33,8 @@ generations = itertools.count(1)
 
 _SWEEP_INTERVAL_SECONDS = 1.0
 # A caller waits for another's stalled flight for this share of its own timeout, and then loads the
-# value itself. So it fails only by its own requests, and at most this much later than alone.
+# value itself. So it fails only if its own request does, and at most this much later than it would
+# have alone.
 _WAITING_SHARE = 0.25
 # Adding up the weights takes a pass over the cache, so an eviction makes room for many entries.
 _WEIGHT_AFTER_EVICTION = 7 / 8
@@ -58,7 +62,7 @@ class Entry(Generic[V]):
         self.epoch = epoch
         self.weight = 0
         self.progress = 0
-        """A long load raises this now and then, so that its waiters go on waiting."""
+        """A long load increments this now and then, so that its waiters go on waiting."""
         self.thread = threading.get_ident()
         self.waiters: MutableSequence[SimpleQueue[None]] = []
         self.error: Exception | None = None
@@ -95,7 +99,7 @@ class ExpiringCache(Generic[V]):
 
     def _after_fork(self) -> None:
         self._flights: dict[Hashable, Entry[V]] = {}
-        self._sweeping = [False]  # A cell that belongs to the latest sweeping thread.
+        self._sweeping = [False]  # Whether the latest sweeping thread runs. Each has its own list.
 
     def __len__(self) -> int:
         return len(self._recency)
@@ -133,7 +137,8 @@ class ExpiringCache(Generic[V]):
         while (other := entries.setdefault(key, entry)) is not entry:
             if other.began > entry.began or self._pop(key, other).began > entry.began:
                 return
-        # The entry does not count yet. A deletion either shows in this test or finds the entry.
+        # `get` cannot return the entry until it is in `recency`. A concurrent `delete` has either
+        # changed the epoch by now, or will find the entry and remove it.
         if entry.epoch not in (self._epoch, None) and self._flights.get(key) is not entry:
             self._remove(entry)
             return
@@ -164,9 +169,13 @@ class ExpiringCache(Generic[V]):
         """A value that `accept` takes, from the cache or a flight, or `load(entry, *arguments)`.
 
         `load` may lower the entry's `began` and `generation`, and set its `weight` and `lifetime`.
-        Waiters share a flight's error, but take `FileNotFoundError` only from one that began after
-        they asked. One with a `timeout` takes only the store's answers: `OSError`s other than
-        `TimeoutError`. A re-entered call waits for nobody. Waits are added to `counters`.
+
+        Waiters share a flight's error, with two exceptions, after which they load the value
+        themselves. `FileNotFoundError` is shared only if the flight began after they asked. And a
+        waiter with a `timeout` shares only the store's answers, which are the `OSError`s other than
+        `TimeoutError`.
+
+        A re-entered call waits for nobody. The time spent waiting is added to `counters`.
         """
         mine: Entry[V] = Entry(key, max_age, self._clock(), self._epoch)
         try:
@@ -180,7 +189,7 @@ class ExpiringCache(Generic[V]):
                 self.put(mine, load(mine, *arguments))
                 return mine.value
             except Exception as error:
-                if mine.waiters:  # Otherwise, spare the reference cycle through the traceback.
+                if mine.waiters:  # Keeping it makes a reference cycle, through the traceback.
                     mine.error = error
                 raise
             finally:
@@ -239,9 +248,9 @@ class ExpiringCache(Generic[V]):
         accept: Callable[[V], bool],
         counters: Counters,
     ) -> Entry[V] | None:
-        """Another caller's answer, or None when it falls to this one to load the value."""
+        """Another caller's answer, or None if this caller has to load the value itself."""
         key, max_age, asked, generation = mine.key, mine.lifetime, mine.began, mine.generation
-        patience = _Patience(math.inf if timeout is None else timeout * _WAITING_SHARE)
+        idle_timeout = _IdleTimeout(math.inf if timeout is None else timeout * _WAITING_SHARE)
         while True:
             # In this order, a flight that lands in between is found in the cache.
             flight = self._flights.setdefault(key, mine)
@@ -255,7 +264,7 @@ class ExpiringCache(Generic[V]):
                 return None
             if flight.thread == mine.thread or is_reentered():
                 return None
-            landed = waiting(counters, Wait.OTHER, patience.wait_for, flight)
+            landed = waiting(counters, Wait.OTHER, idle_timeout.wait_for, flight)
             mine.began, mine.generation, mine.epoch = self._clock(), next(generations), self._epoch
             if not landed:
                 return None
@@ -326,31 +335,32 @@ class ExpiringCache(Generic[V]):
                 cache._entries.clear()
                 cache._recency.clear()
             if cache._next_expiry == math.inf:
-                # A `put` either sees False and starts a thread, or shows in the second test.
+                # A concurrent `put` either sees False and starts another thread, or has already
+                # lowered `_next_expiry`, which is therefore read again.
                 running[0] = False
                 running[0] = cache._next_expiry < math.inf
             del cache
 
 
-class _Patience:
+class _IdleTimeout:
     """How much longer one caller will wait for flights that make no progress."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._give_up = time.monotonic() + seconds
+        self._deadline = time.monotonic() + seconds
 
     def wait_for(self, flight: Entry[Any]) -> bool:
         """Whether the flight landed in time."""
         woken: SimpleQueue[None] = SimpleQueue()
         flight.waiters.append(woken)
         while not flight.landed:
-            progress, left = flight.progress, self._give_up - time.monotonic()
+            progress, left = flight.progress, self._deadline - time.monotonic()
             if left <= 0:
                 return False
             with suppress(Empty):
                 woken.get(timeout=left if left < threading.TIMEOUT_MAX else None)
             if flight.progress != progress:
-                self._give_up = time.monotonic() + self._seconds
+                self._deadline = time.monotonic() + self._seconds
         return True
 
 

@@ -14,6 +14,9 @@ Arguments = TypeVarTuple("Arguments")
 
 _POLL_SECONDS, _MAX_POLLS = 0.001, 100
 
+DO_NOTHING: Callable[[], object] = tuple
+"""A built-in, so it runs no Python code. `run(DO_NOTHING)` performs repairs and deferred work."""
+
 
 class Guard:
     """Runs operations one at a time. An operation never waits, fetches or starts a thread.
@@ -34,7 +37,7 @@ class Guard:
 
     def _after_fork(self) -> None:
         self._lock, self._holder, self.needs_repair = threading.Lock(), 0, True
-        self.run(tuple)
+        self.run(DO_NOTHING)
 
     @property
     def held_by_this_thread(self) -> bool:
@@ -64,7 +67,7 @@ class Guard:
         finally:
             calls.depth = depth
         if self._deferred:
-            self.run(tuple)
+            self.run(DO_NOTHING)
         return result
 
     def _let_holder_finish(self) -> None:
@@ -85,4 +88,4 @@ class Guard:
         """
         self._deferred.append(operation)
         if not (calls.depth and self._lock.locked()):
-            self.run(tuple)
+            self.run(DO_NOTHING)

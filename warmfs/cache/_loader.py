@@ -1,4 +1,4 @@
-"""Brings blocks into the table: claims them, joins them into requests, and settles those."""
+"""Brings blocks into the table: claims them, joins them into requests, and records the results."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -19,9 +19,10 @@ from warmfs.cache._table import Block, BlockTable
 _ABANDONED_SECONDS = 10.0
 # Streams that had to wait this recently share the room for read-ahead equally.
 _ACTIVE_SECONDS = 2.0
-# Blocks arrive in bursts. A window that grew only at the next wait would leave the link idle.
-_HURRY_SECONDS = 0.1
-# The room that admission leaves by itself suffices for a window of this size.
+# For this long after a wait, each read grows the window too. Blocks arrive in bursts, so a window
+# that grew only at the next wait would leave the network idle.
+_RECENT_WAIT_SECONDS = 0.1
+# Admission always leaves room for a window of this size. Room for a larger one must be reserved.
 _USUAL_WINDOW = readahead.largest_window(32)
 
 
@@ -59,13 +60,14 @@ class Loader:
         most, room = readahead.largest_window(source.concurrency), table.allowance(priority)
         span, ahead_room = min(stop - start, most, room), table.allowance(Priority.READ_AHEAD)
         window = min(stream.window, ahead_room // max(len(self._active), 1))
-        # Several requests must fit in what little room there is, or the link would idle.
+        # In a small cache, requests shrink so that several fit at once and keep the network busy.
         largest = min(source.largest_request, STREAM_REQUEST, ahead_room // 4)
         size = request_size(span + window, block_size, largest)
         claim = partial(self.claim, source, block_size, size, stream, requests)
 
         if waiting and table.get(source.key, start // block_size) is None:
-            # Its read-ahead has been lost, if it had any, and is requested again from here.
+            # If this block was ever read ahead, it has been lost, so requests start again from
+            # here.
             first = request_stop(start - start % block_size, stop, size)
             stream.frontier = claim(start, first, Priority.WAITING)
         horizon = readahead.whole_requests(start + span, stop, size)
@@ -95,7 +97,7 @@ class Loader:
         table = self.table
         cached = len(table.versions.get(source.key, ())) * block_size
         around = readahead.neighbourhood(offset, cached, source.size)
-        # In a full cache they would be gone before their turn came.
+        # In a full cache they would be evicted before they were read.
         if (
             around
             and table.weight + readahead.room_for(around) <= table.max_bytes * FIRST_USE_SHARE
@@ -182,11 +184,11 @@ class Loader:
                     self.table.reserve(window)
 
     def note_progress(self, stream: Stream, source: Source, at_end: bool) -> None:
-        """The stream's reader has found blocks waiting. If it has just waited, it will again."""
+        """The stream's reader has found its blocks loaded. Soon after a wait, its window grows."""
         now, active = self.clock(), self._active
         if at_end:
             active.pop(id(stream), None)
-        elif stream.read_ahead and now - stream.resumed < _HURRY_SECONDS:
+        elif stream.read_ahead and now - stream.resumed < _RECENT_WAIT_SECONDS:
             stream.read_ahead.grow(readahead.largest_window(source.concurrency))
         while active and now - next(iter(active.values())) > _ACTIVE_SECONDS:
             active.popitem(last=False)
@@ -249,12 +251,19 @@ class Loader:
                 self.table.fail(block)
 
     def _abandon_unread(self, thoroughly: bool = False) -> None:
-        """Unless `thoroughly`, only up to the first block that still has a reader."""
+        """Allow the eviction of unread blocks whose reader has gone or has stalled.
+
+        Unless `thoroughly`, this stops at the first block that still has a reader.
+        """
         if not (unread := self.table.unread).blocks:
             return
         now = self.clock()
         for block in list(unread.blocks) if thoroughly else iter(unread.oldest, None):
-            if block.stream is None or block.stream.ended or now - block.born > _ABANDONED_SECONDS:
+            if (
+                block.stream is None
+                or block.stream.ended
+                or now - block.loaded_at > _ABANDONED_SECONDS
+            ):
                 self.table.abandon(block)
             elif not thoroughly:
                 return

@@ -30,7 +30,12 @@ _BLOCKS_AT_ONCE = 16
 
 
 class FetchState(enum.Enum):
-    """CREATED -> FETCHING -> FINISHED or ERROR. A block in ERROR has left the cache."""
+    """The state of a block, as `RamFileBlockCache.state` gives it.
+
+    A block is `CREATED` while its fetch is queued, `FETCHING` while the fetcher runs, and then
+    `FINISHED`. One whose fetch ends in `ERROR` leaves the cache at once, so `state` gives None for
+    it.
+    """
 
     CREATED = enum.auto()
     FETCHING = enum.auto()
@@ -39,7 +44,7 @@ class FetchState(enum.Enum):
 
 
 class _Fetch(Task[None]):
-    """Of one block."""
+    """The fetch of one block."""
 
     __slots__ = ("failure", "pid", "started")
 
@@ -51,15 +56,15 @@ class _Fetch(Task[None]):
 
 
 class RamFileBlockCache:
-    """An LRU cache of aligned blocks, bounded in bytes, with one fetch per block.
+    """An LRU cache of aligned blocks, bounded in bytes. Threads may share it.
 
-    `fetcher(filename, offset, n)` returns `n` bytes, or fewer at the end of the file. It runs on
-    the cache's threads, for several blocks at once. Its errors reach the reader and are never
-    cached.
+    `fetcher(filename, offset, n)` must return `n` bytes, or fewer at the end of the file. It runs
+    on the cache's threads, for several blocks at once. Readers that want the same block share one
+    fetch. The fetcher's errors reach the reader and are never cached.
 
     A `block_size` or `max_bytes` of 0 turns caching off. A file is dropped once one of its blocks
-    is more than `max_staleness` seconds old, by `clock`; 0 means never. With `admission`, loops
-    and scans larger than the cache do not flush it.
+    is more than `max_staleness` seconds old, by `clock`; 0 means never. With `admission`, loops and
+    scans larger than the cache do not flush it.
     """
 
     def __init__(
@@ -85,7 +90,7 @@ class RamFileBlockCache:
         self._guard = Guard(self._repair)  # Guards the three fields below.
         self._table = BlockTable(max_bytes, admission)
         self._signatures: OrderedDict[str, Hashable] = OrderedDict()
-        self._births: OrderedDict[str, float] = OrderedDict()
+        self._first_loaded: OrderedDict[str, float] = OrderedDict()
         """With `max_staleness`: when each file's first block was loaded, oldest first."""
 
     @property
@@ -126,12 +131,16 @@ class RamFileBlockCache:
         return FetchState.FETCHING if fetch.started else FetchState.CREATED
 
     def validate_and_update_file_signature(self, filename: str, signature: Hashable) -> bool:
-        """Remember the file's signature. If it has changed, drop the file and return False."""
+        """Remember the file's signature, which is any value that changes when its content does.
+
+        If it differs from the last one, this drops the file's blocks and returns False.
+        """
         unchanged = self._signatures.get(filename, signature) == signature
         self._guard.run_or_defer(partial(self._sign, filename, signature))
         return unchanged
 
     def remove_file(self, filename: str) -> None:
+        """Drop every block of a file."""
         self._guard.run_or_defer(partial(self._drop, filename))
 
     def flush(self) -> None:
@@ -139,7 +148,10 @@ class RamFileBlockCache:
         self._guard.run_or_defer(self._drop_all)
 
     def prune(self) -> None:
-        """Drop stale files now. Each read does, and a background thread does every second."""
+        """Drop the files that are older than `max_staleness` now.
+
+        Every read does so too, and so does a background thread once a second.
+        """
         self._guard.run_or_defer(self._drop_stale)
 
     def _call(self, filename: str, offset: int, n: int) -> bytes:
@@ -223,12 +235,12 @@ class RamFileBlockCache:
             table.abandon(block)
         if self._max_staleness and block.queue:
             if len(table.versions[block.file]) == 1:
-                self._births.pop(block.file, None)  # That of blocks which have been evicted.
-            self._births.setdefault(block.file, now)
+                self._first_loaded.pop(block.file, None)  # Its earlier blocks have been evicted.
+            self._first_loaded.setdefault(block.file, now)
             # Evicted files leave their entries behind, which must not pile up until they expire.
-            if len(self._births) > 2 * len(table.versions) + 1024:
-                for name in self._births.keys() - table.versions.keys():
-                    del self._births[name]
+            if len(self._first_loaded) > 2 * len(table.versions) + 1024:
+                for name in self._first_loaded.keys() - table.versions.keys():
+                    del self._first_loaded[name]
 
     def _release(self, claimed: list[Block]) -> None:
         """A read has ended, and the blocks that it did not get to may be evicted."""
@@ -268,7 +280,7 @@ class RamFileBlockCache:
 
     def _drop(self, filename: str) -> None:
         self._table.remove_version(filename)
-        self._births.pop(filename, None)
+        self._first_loaded.pop(filename, None)
 
     def _drop_all(self) -> None:
         for filename in list(self._table.versions):
@@ -276,8 +288,8 @@ class RamFileBlockCache:
 
     def _drop_stale(self) -> None:
         oldest = self._clock() - self._max_staleness
-        while self._births and next(iter(self._births.values())) < oldest:
-            self._drop(next(iter(self._births)))
+        while self._first_loaded and next(iter(self._first_loaded.values())) < oldest:
+            self._drop(next(iter(self._first_loaded)))
 
     def _repair(self, damaged: bool) -> None:
         if damaged:

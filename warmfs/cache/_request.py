@@ -1,4 +1,4 @@
-"""The one kind of request: a range of a source, on its way into a list of buffers."""
+"""A request: one range of a source, on its way into a list of buffers."""
 
 import os
 import sys
@@ -10,7 +10,8 @@ from warmfs._util.target import Target
 from warmfs.cache._source import Cancelled, Priority, Source
 from warmfs.cache._stream import Stream
 
-# A reader is woken when its request ends, and looks this often at one that is slow.
+# A reader is woken when its request ends. Meanwhile it checks this often whether its own block has
+# arrived, and whether the request has stalled.
 _POLL_SECONDS = 0.1
 
 
@@ -22,8 +23,8 @@ class Request:
     """
 
     __slots__ = (
-        "_cancelled", "_ended", "_on_end", "_pid", "_wakers", "error", "hurried", "priority",
-        "queued", "shared", "source", "started", "stopped", "stream", "target",
+        "_cancelled", "_ended", "_on_end", "_pid", "_wakers", "error", "priority", "queued",
+        "scheduled_as_waiting", "shared", "source", "started", "stopped", "stream", "target",
     )  # fmt: skip
 
     def __init__(
@@ -42,7 +43,7 @@ class Request:
         self.shared = False
         """Another reader has waited for it, so the end of its stream no longer cancels it."""
         self.error: BaseException | None = None
-        self.queued = self.hurried = self.started = self.stopped = False
+        self.queued = self.scheduled_as_waiting = self.started = self.stopped = False
         self._cancelled = False
         self._on_end = on_end
         self._ended = Latch()
@@ -71,7 +72,7 @@ class Request:
             self.stream.on_close.add(self._stream_closed)
         self.source.schedule(self._run, priority)
         self.queued = True
-        self.hurried |= priority is Priority.WAITING
+        self.scheduled_as_waiting |= priority is Priority.WAITING
 
     def progressed(self) -> None:
         # A hedge may complete it while the first attempt is still stuck.
@@ -113,7 +114,7 @@ class Request:
         self._wake_source()
 
     def abandon(self) -> None:
-        """As `cancel`, for the owner of `on_end`, which does not want to be called."""
+        """As `cancel`, without calling `on_end`. Its owner calls this while it holds its lock."""
         self._on_end = None
         self.cancel()
 
@@ -121,15 +122,15 @@ class Request:
         target = self.target
         target.close()
         if self.error is None and not self._ended.is_set and target.filled < target.stop:
-            self.error = error or self._shortfall()
+            self.error = error or self._early_end_error()
         if on_end := self._on_end:
             on_end(self)
         if self.stream is not None:
             self.stream.on_close.discard(self._stream_closed)
-        self._on_end = None  # It holds blocks, whose memory cannot be reused meanwhile.
+        self._on_end = None  # It refers to the blocks, which would keep their memory from reuse.
         self._ended.set()
 
-    def _shortfall(self) -> Exception:
+    def _early_end_error(self) -> Exception:
         if self.wanted and self.priority is Priority.WAITING:
             return OSError(f"the read of {self.source.file!r} ended before its range did")
         return Cancelled()

@@ -31,7 +31,7 @@ class Retention(enum.Enum):
     KEEP = enum.auto()
     """The user asked for them to be cached, so they skip admission."""
     DROP = enum.auto()
-    """They belong to a copy, which leaves the cache as it was."""
+    """They are dropped. A copy reads its source this way, to leave the cache as it was."""
 
 
 class Cancelled(Exception):
@@ -57,7 +57,7 @@ class Receiver(Protocol):
 
 
 def pass_on(receiver: Receiver, offset: int, data: Bytes) -> None:
-    """Give a receiver its part of these bytes, unless it has gone without some before them."""
+    """Give a receiver its part of these bytes, unless it still lacks some that come before them."""
     target = receiver.target
     if offset <= target.filled:
         target.write(offset, memoryview(data)[: max(target.stop - offset, 0)])
@@ -77,7 +77,7 @@ class Observer(Protocol):
         """See the next bytes of a range, on the reader's thread. An error ends the read.
 
         A whole cached block comes with its `memo`, or with its CRC-32C if that is known. The cache
-        holds nothing shared meanwhile, and calls this as from outside its entry point.
+        holds no lock during the call, which may itself use warmfs's entry points.
         """
 
 
@@ -123,9 +123,10 @@ class Source:
         raise NotImplementedError
 
     def schedule(self, job: Callable[[], object], priority: Priority) -> None:
-        """Run `job`, which fetches from this source.
+        """Run `job`, which fetches from this source, on this thread or another.
 
-        It raises what the fetch does. On another thread that can be dropped: readers are told.
+        `job` raises the fetch's error. Another thread may ignore that, since the request also
+        passes it to its readers.
         """
         raise NotImplementedError
 
@@ -138,7 +139,11 @@ class Source:
         return part.start
 
     def store_neighbours(self, offset: int) -> bool:
-        """A small read has missed here. False leaves the blocks around it to the caller's cache."""
+        """Called when a small read has missed at `offset`.
+
+        Returns True if this source fetches the blocks around it into a store of its own. Otherwise
+        the caller may fetch them into its cache.
+        """
         return False
 
 

@@ -11,10 +11,11 @@ V = TypeVar("V")
 
 
 class StatCache(Generic[V]):
-    """Values by key, each valid while its age is at most `max_age` seconds.
+    """An LRU cache of values by key, each valid while its age is at most `max_age` seconds.
 
-    A `max_age` of 0 turns the cache off, and a `max_entries` of 0 sets no limit. A hit makes an
-    entry recent, but no younger. Any method may be called from any thread or signal handler.
+    A `max_age` of 0 turns the cache off, and a `max_entries` of 0 sets no limit. Ages are measured
+    by `clock`. A hit protects an entry from eviction, but does not reset its age. Any method may be
+    called from any thread or signal handler.
     """
 
     def __init__(
@@ -37,13 +38,15 @@ class StatCache(Generic[V]):
         return None if entry is None else entry.value
 
     def insert(self, key: Hashable, value: V) -> None:
+        """Store a value that is current now, in place of any older one."""
         self._cache.insert(key, value, self._max_age)
 
     def lookup_or_compute(self, key: Hashable, compute: Callable[[], V]) -> V:
-        """The cached value, or else `compute()`.
+        """The cached value, or else the result of `compute()`, which is then cached.
 
-        Threads that ask for one key share one call, and its error. Errors are never stored, and
-        a thread takes `FileNotFoundError` only from a call that began after it asked.
+        Threads that ask for one key share one call, and its error. Errors are never cached. A
+        thread shares `FileNotFoundError` only with a call that began after it asked, since the file
+        may have been created in between.
         """
         entry = self._cache.get(key, self._max_age)
         if entry is not None:
@@ -55,6 +58,7 @@ class StatCache(Generic[V]):
         return self._cache.delete(key)
 
     def clear(self) -> None:
+        """Forget every key, and every answer that is on its way."""
         self._cache.clear()
 
 

@@ -36,14 +36,15 @@ _BYTES_PER_HISTORY_ENTRY = 8192
 # So much memory of freed objects is not counted, plus this share of the budget.
 _FREE_HEAP_BYTES, _FREE_HEAP_SHARE = 4 << 20, 0.02
 _NEVER_USED = Uses()
-_WAITING, _UPCOMING = Priority.WAITING, Priority.UPCOMING  # A member's lookup is as slow as a call.
+# Looking a member up in its enum is as slow as a call.
+_WAITING, _UPCOMING = Priority.WAITING, Priority.UPCOMING
 
 
 class Block:
     """Part of one version of a file. Once it is loaded, its bytes never change."""
 
     __slots__ = (
-        "__weakref__", "born", "counters", "cursor", "file", "index", "key", "loaded", "memo",
+        "__weakref__", "counters", "cursor", "file", "index", "key", "loaded", "loaded_at", "memo",
         "offset", "queue", "read_ahead", "request", "size", "slab", "stream", "used", "weight",
     )  # fmt: skip
 
@@ -65,7 +66,7 @@ class Block:
         self.cursor = -1
         """Where the last read of it ended. A read that starts there is the same visit."""
         self.read_ahead = False
-        self.born = 0.0
+        self.loaded_at = 0.0
         self.memo: object = None
         # The table leaves these two to its owner.
         self.request: Any = None
@@ -92,11 +93,11 @@ class BlockTable:
         """Read-ahead holds at most `ahead_share` of `max_bytes`."""
         self.max_bytes = max_bytes
         self.first_use_bytes = int(max_bytes * policy.FIRST_USE_SHARE) if admission else max_bytes
-        """The most that blocks which have been read only once are admitted with."""
+        """Blocks that are read for the first time are admitted until so many bytes are."""
         self._usable = max_bytes
         """`max_bytes`, less what the heap has kept of earlier blocks."""
-        self._most_blocks = 0
-        self._free_blocks = int(_FREE_HEAP_BYTES + max_bytes * _FREE_HEAP_SHARE) // OVERHEAD
+        self._peak_blocks = 0
+        self._uncounted_blocks = int(_FREE_HEAP_BYTES + max_bytes * _FREE_HEAP_SHARE) // OVERHEAD
         self._admission = admission
         self._ahead_bytes = int(max_bytes * ahead_share)
         self._max_history = min(max_bytes // _BYTES_PER_HISTORY_ENTRY, _MAX_HISTORY)
@@ -141,7 +142,7 @@ class BlockTable:
         return self.allowance(priority) - self.loading.weight - self.unread.weight
 
     def reserve(self, window: int) -> None:
-        """Admit no block at the cost of so many bytes of read-ahead."""
+        """Keep room for a read-ahead window of this size, by admitting fewer blocks."""
         self._reserved = int(min(window, self._ahead_bytes) / _READ_AHEAD_SHARE)
 
     def claim(
@@ -151,7 +152,7 @@ class BlockTable:
         if weight > self.room(priority):
             return None
         while self.weight + weight > self._usable:
-            self._catch_up()
+            self._requeue_touched()
             victim = self.probationary.oldest() or next(iter(self.protected.blocks))
             victim.counters.evictions += 1
             self.remove(victim)
@@ -163,7 +164,7 @@ class BlockTable:
 
     def finish(self, block: Block, now: float) -> None:
         """The block's bytes have arrived."""
-        block.loaded, block.born, block.request = True, now, None
+        block.loaded, block.loaded_at, block.request = True, now, None
         if block.read_ahead:
             block.counters.read_ahead_bytes += block.size
         self._move(block, self.unread if self.get(block.key, block.index) is block else None)
@@ -192,7 +193,7 @@ class BlockTable:
         queue = block.queue
         if queue is None or (queue is self.unread and midway):
             return
-        self._catch_up()
+        self._requeue_touched()
         admitted = queue is self.protected or (
             (new_visit or queue is self.unread) and self._admit(block, forced=False)
         )
@@ -204,7 +205,7 @@ class BlockTable:
         block.used = self.tick = self.tick + 1
         block.stream = None
         if block.queue is not None:
-            self._catch_up()
+            self._requeue_touched()
             admitted = block.queue is self.protected or self._admit(block, forced=True)
             self._move(block, self.protected if admitted else self.probationary)
 
@@ -271,15 +272,19 @@ class BlockTable:
         self.versions[block.key][block.index] = block
 
     def _count_heap(self, is_padded: bool) -> None:
-        """Only blocks whose weight has paid for their objects can leave those behind."""
+        """Take off the budget what the heap keeps of the objects of blocks that are gone.
+
+        Only small blocks, whose weight includes `OVERHEAD`, raise the peak. Large ones are too few
+        for their objects to matter.
+        """
         count = len(self.probationary.blocks) + len(self.protected.blocks)
         count += len(self.loading.blocks) + len(self.unread.blocks)
-        if is_padded and count > self._most_blocks:
-            self._most_blocks = count
-        gone = self._most_blocks - count - self._free_blocks
+        if is_padded and count > self._peak_blocks:
+            self._peak_blocks = count
+        gone = self._peak_blocks - count - self._uncounted_blocks
         self._usable = self.max_bytes - gone * OVERHEAD if gone > 0 else self.max_bytes
 
-    def _catch_up(self) -> None:
+    def _requeue_touched(self) -> None:
         if self.touched:
             touched, self.touched = self.touched, set()
             for block in sorted(touched, key=attrgetter("used")):
@@ -287,6 +292,7 @@ class BlockTable:
                     self.protected.blocks.move_to_end(block)
 
     def _admit(self, block: Block, forced: bool) -> bool:
+        """Whether the block may become protected. Those that it displaces become probationary."""
         most: float = self._usable - (0 if forced else self._reserved)
         first_use = min(self._usable * policy.FIRST_USE_SHARE, most)
         roomy = self.protected.weight + block.weight <= first_use

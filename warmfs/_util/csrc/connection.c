@@ -18,14 +18,14 @@
 /* libcurl keeps a buffer of this size for sending, so only an upload gets a large one. */
 #define SMALL_SEND_BUFFER (16 * 1024L)
 #define LARGE_SEND_BUFFER (128 * 1024L)
-/* While this much of a body is still to come, the kernel wakes us only for half of it. The other
- * half allows for what libcurl and OpenSSL have read ahead. */
+/* While at least this much of a body is still to come, the kernel wakes us only once half of this
+ * much has arrived. The other half allows for what libcurl and OpenSSL have read ahead. */
 #define LONG_REST (512 * 1024)
 /* libcurl may try several addresses at once. */
 #define MAX_SOCKETS 16
-/* For `advance_any`. It cannot tell what a connection that is being set up waits for, so it looks
- * at such a one every millisecond. */
+/* The most connections that `advance_any` runs at once. */
 #define MAX_TOGETHER 256
+/* It cannot tell what a connection that is being set up waits for, so it polls those this often. */
 #define SETUP_POLL_MILLISECONDS 1
 
 typedef struct {
@@ -125,7 +125,8 @@ static size_t on_body(char *data, size_t Py_UNUSED(one), size_t size, void *cont
             return 0;
         self->offset += (int64_t)size;
     } else if (awaits_target(self)) {
-        /* Otherwise libcurl would go on for up to ten reads, all of which are copied twice. */
+        /* Pause until there is a target. libcurl would go on for up to ten more reads, and bytes
+         * that are held are copied twice. */
         self->paused = true;
         return CURL_WRITEFUNC_PAUSE;
     } else if (!hold(self, data, size)) {
@@ -243,6 +244,7 @@ static void perform(Connection *self)
     }
 }
 
+/* Whether Python has to take the held bytes, or give a target, before the transfer goes on. */
 static bool has_news(Connection *self)
 {
     return !self->target && (self->held.size > self->enough || awaits_target(self));

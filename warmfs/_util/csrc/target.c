@@ -100,7 +100,7 @@ static PyObject *target_write(PyObject *object, PyObject *args)
 
 static void release_buffers(Target *self)
 {
-    /* A release can run a finaliser that closes this target again, so the count goes first. */
+    /* A release can run a finaliser that closes this target again, so lower the count first. */
     while (self->held > 0)
         PyBuffer_Release(&self->segments[--self->held].buffer);
 }

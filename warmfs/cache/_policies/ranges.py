@@ -12,6 +12,8 @@ _MIN_REQUEST = 1 * _MIB
 STREAM_REQUEST = 4 * _MIB
 # For bytes that are all wanted at once, where no reader waits for the first of them.
 BULK_REQUEST = 8 * _MIB
+# A read is split into about this many requests. They grow beyond `STREAM_REQUEST` only once there
+# would be more than `_BULK_REQUESTS` of them.
 _REQUESTS_PER_WINDOW = 16
 _BULK_REQUESTS = 60
 

@@ -7,20 +7,23 @@ _MIB = 1024 * 1024
 # A read this close to the run's far end still belongs to it: tensors in name order, tar members
 # and records with gaps all seek a little.
 _SHORT_SEEK = 16 * _MIB
-# The window, as a multiple of the bytes that the run has used. Whoever starts at the first byte
-# nearly always goes on, and each step of a slow start would cost a round trip.
+# The window, as a multiple of the bytes that the run has used. It is larger for a run that began at
+# the file's first byte: such a reader nearly always goes on, and each step of a slow start would
+# cost a round trip.
 _GAIN_FROM_START = 64
 _GAIN = 8
-# A header and then its record are two reads, and no stream.
+# The reads that make a run a stream. Two are too few: they may be a header and then its record.
 _MIN_READS = 3
-# Reads that stood alone before the next is expected to. It doubles whenever that proves wrong.
+# After this many reads in a row with no neighbour, the next is expected to have none. A reader's
+# threshold doubles whenever that proves wrong.
 _MIN_LONE_READS = 2
 
-# A reader that only moves forward, and skips more than this share, gets no bytes from the gaps.
+# If a reader only moves forward and skips more than this share, the gaps are not read ahead.
 _MAX_SKIPPED = 0.2
-# Equal strides fetched ahead for each that has been read.
+# How many equal stretches are fetched ahead for each that has been read, and the most in all.
 _STRIDE_GAIN, _MAX_STRIDES = 2, 64
 
+# Once an eighth of a file is cached, a small read that misses fetches at least 2 MiB around it.
 _DENSE_FRACTION = 8
 _NEIGHBOURHOOD = 2 * _MIB
 
@@ -66,11 +69,11 @@ class Strides:
         self.start = self.stop = 0
         """The current stretch: reads with nothing between them."""
         self._length = self._step = 0
-        """Of the stretch before: its length, and the distance from its start to this one's."""
+        """The previous stretch's length, and the distance from its start to this one's."""
         self._equal = 0
         """How many stretches in a row have had that length and step."""
         self._gaps = self._used = self._skipped = 0
-        """Since the reader last moved back, or kept to a stretch for much longer."""
+        """The number of gaps, and the bytes read and skipped, since the pattern last broke."""
 
     def observe(self, start: int, stop: int) -> None:
         length, step = self.stop - self.start, start - self.start
@@ -149,7 +152,7 @@ class ReadAhead:
             if 2 * used < span:
                 self.window = 0
         else:
-            # A stream that jumps usually goes on streaming: it need not start from nothing.
+            # A stream that jumps usually goes on streaming, so half of its window is carried over.
             self._credit = self.window // 2
             self._lone += self._reads == 1
             self._start, self.end, self._used, self._reads = start, stop, stop - start, 1
@@ -163,7 +166,10 @@ class ReadAhead:
         return self._used == self.end - self._start and (self._reads > 1 or self._start == 0)
 
     def grow(self, limit: int) -> None:
-        """The reader waits or just did. Only this grows the window, so slow readers hold little."""
+        """Grow the window, because the reader is waiting or has just waited.
+
+        Nothing else grows it, so a reader that is slower than the network holds little memory.
+        """
         if 2 * self._used < self.end - self._start or self._used < self._block_size:
             return
         if self._start == 0:

@@ -10,11 +10,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 _PER_BLOCK = 16
 _MIN_SIZE = 4096
-# A reader that turns out to want the whole file has then made one request in eight more than it
-# had to, and fetched one byte in 128 twice.
+# A file gets at most one sub-block for this many of its blocks. A reader that turns out to want the
+# whole file has then made an eighth more requests than it had to, and fetched one byte in 128
+# twice.
 _BLOCKS_PER_SUB_BLOCK = 8
 _MIN_EXACT_SIZE = 1024
-# Rounding an exact range out to its sub-blocks adds one of them on average, so at most a sixth.
+# An exact read spans at least this many sub-blocks. Rounding it out to whole ones adds one on
+# average, so at most a sixth.
 _MIN_PER_EXACT_READ = 6
 
 
@@ -67,9 +69,10 @@ def prefers_sub_blocks(
     sub_blocks: Collection[int],
     scattered: bool,
 ) -> bool:
-    """`blocks` and `sub_blocks` are the indexes of those cached.
+    """Whether the read from `start` to `stop` should use sub-blocks.
 
-    `scattered` says that each of this reader's last reads stood alone.
+    `blocks` and `sub_blocks` are the indexes of those cached. `scattered` says that none of this
+    reader's last reads had a neighbour.
     """
     size = sub_block_size(block_size)
     if stop - start > 2 * size:

@@ -22,7 +22,7 @@ from warmfs.cache._shared.quota import PROBATIONARY, PROTECTED, SHARDS, Name, Qu
 
 T = TypeVar("T")
 
-# Every published file has this modification time, so any later write shows.
+# The seal: every published file gets this modification time, so any later write to it shows.
 _SEAL_NS = 1_000_000_000 * 10**9
 _MAX_RECORD = 1 << 24
 # A file moves only from probationary to protected, so a search in this order cannot miss it.
@@ -40,7 +40,7 @@ def _trailer(blocks: int) -> struct.Struct:
 
 @lru_cache(maxsize=1024)
 def digest(key: str) -> tuple[str, int]:
-    """A text and a number for a key. The number lies above those of the shards' locks."""
+    """A file name and a lock number for a key. The number lies above those of the shards' locks."""
     hashed = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=20).digest()
     return hashed.hex(), (int.from_bytes(hashed[:8]) >> 64 - NUMBER_BITS) + SHARDS
 
@@ -92,7 +92,10 @@ def remove(quota: Quota, name: Name) -> None:
 
 
 def write_record(quota: Quota, name: Name, record: bytes) -> None:
-    """It takes its predecessor's place: as a newcomer it could be gone long before its blocks."""
+    """Store a record in the pool of the one that it replaces.
+
+    If it had to be admitted afresh, it could be evicted long before its blocks.
+    """
     write(quota, name, memoryview(record), _MAX_RECORD, False, find(quota, name))
 
 
@@ -138,7 +141,7 @@ def with_entry(
 
 
 class Entry:
-    """An open file."""
+    """An open file of the shared folder."""
 
     __slots__ = ("_descriptor", "_name", "_pool", "_quota", "_sealed", "length")
 
@@ -146,8 +149,8 @@ class Entry:
         self._quota, self._name, self._pool, self._descriptor = quota, name, pool, descriptor
         status = os.fstat(descriptor)
         self.length = status.st_size
-        # Memory does not outlive a crash, so there the seal is proof enough. A disk may have
-        # kept the name and lost the content.
+        # In memory, an unbroken seal proves that the content is intact. On a disk the CRCs must be
+        # checked, since a crash may have kept a file's name and lost its content.
         self._sealed = status.st_mtime_ns == _SEAL_NS and quota.folder.in_memory
 
     def read(
@@ -178,11 +181,12 @@ class Entry:
         return ()
 
     def check(self, size: int, block_size: int, max_age: float) -> Sequence[int]:
-        """As a `read` of all of it that copies nothing where it need not."""
+        """As a `read` of the whole content, but a sealed file is not copied."""
         out = memoryview(bytearray(0 if self._sealed else size))
         return self.read(size, block_size, 0, out, max_age)
 
     def keep(self) -> None:
+        """Move the file to the protected pool."""
         if self._pool == PROBATIONARY:
             with suppress(OSError):  # Another has promoted it, or it has been evicted.
                 self._quota.promote(self._name, self.length)

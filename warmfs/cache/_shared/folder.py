@@ -85,7 +85,9 @@ class _UsageFiles:
                 status = os.fstat(locks.descriptor)
                 self._open[status.st_dev, status.st_ino] = weakref.ref(locks)
             except BaseException:
-                locks.descriptor = -1  # Closed later, with the traceback, it would drop our locks.
+                # Close it now. If the traceback kept it, closing it later would drop all of this
+                # process's locks on the file.
+                locks.descriptor = -1
                 raise
             return locks
 
@@ -94,7 +96,7 @@ _usage_files = _UsageFiles()
 
 
 class Folder:
-    """The open folder. Everything goes through its descriptor, so a swapped path misleads nobody.
+    """The open folder. All access is through its descriptor, so replacing the path has no effect.
 
     Raises `PermissionError` for a folder that is not private, and `UnsupportedError` on a platform
     without record locks.

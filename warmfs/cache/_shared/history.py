@@ -30,7 +30,7 @@ class History:
         os.pwrite(self._descriptor, _ENTRY.pack(number, *uses), self._find(number)[0])
 
     def _find(self, number: int) -> tuple[int, Uses]:
-        """The offset of its entry and what that says, or else that of the bucket's oldest."""
+        """The offset and content of a number's entry. If it has none, the offset to overwrite."""
         start = self._offset + number % self._buckets * _BUCKET
         bucket = os.pread(self._descriptor, _BUCKET, start).ljust(_BUCKET, b"\0")
         entries = list(_ENTRY.iter_unpack(bucket))

@@ -1,13 +1,14 @@
 """Locks on numbers, which say when their holder last made progress.
 
-They are POSIX record locks on the usage file, far beyond its end. The kernel drops them when
-their process dies, and a forked child inherits none. Nobody blocks on one, since its holder may be
+They are POSIX record locks on the usage file, far beyond its end. The kernel drops them when their
+process dies, and a forked child inherits none. Nobody blocks on one, since its holder may be
 stopped.
 
-Each number has a span of bytes. A lock reaches from its first number's span into its last one's,
-as far as the clock says, and the holder moves that end while it works. The kernel shows the range
-to whoever is refused. So one look tells a slow holder from a stuck one, and nobody has to remember
-whom it has waited for.
+Each number owns `_SPAN` bytes. A lock begins at the first byte of its first number, and ends inside
+the bytes of its last number, at an offset that is the current tick of the clock. The holder moves
+that end as it works, which is its heartbeat. The kernel tells whoever is refused which range is
+locked. So one look tells a slow holder from a stuck one, and nobody has to remember whom it has
+waited for.
 """
 
 import struct
@@ -32,8 +33,8 @@ NUMBER_BITS = 46
 IDLE_TIMEOUT_SECONDS = 2.0
 
 _SPAN = 1 << 16
-# Less than a span, or the kernel would join a process's neighbouring locks. The clock goes round
-# in an hour, at which moment a stuck holder is waited for once more.
+# Fewer than `_SPAN`, or the kernel would merge a process's neighbouring locks. The tick wraps
+# around after about an hour, and at that moment a stuck holder is waited for once more.
 _TICKS = _SPAN // 2
 _TICKS_PER_SECOND = 8
 
@@ -57,7 +58,7 @@ class Holder(NamedTuple):
     @property
     def stuck(self) -> bool:
         idle = (_now() - self.tick) % _TICKS
-        # A little in the future is no sign of it either: the clock may have been set back.
+        # A tick a little in the future does not count as stuck: the clock may have been set back.
         return min(idle, _TICKS - idle) > IDLE_TIMEOUT_SECONDS * _TICKS_PER_SECOND
 
 
@@ -90,7 +91,7 @@ class Locks:
     """
 
     descriptor: int
-    """Of the usage file. Whoever makes the object sets it."""
+    """The usage file's descriptor. Whoever makes the object sets it."""
 
     def __init__(self) -> None:
         import fcntl
@@ -102,7 +103,7 @@ class Locks:
     def _after_fork(self) -> None:
         # Record locks belong to the process, so its threads need their own account of them.
         self._own: dict[int, Claim] = {}
-        self._lock = threading.Lock()  # Guards additions to that, and orders heartbeats.
+        self._lock = threading.Lock()  # Guards additions to `_own`, and orders heartbeats.
 
     def own(self, number: int) -> Claim | None:
         return self._own.get(number)

@@ -14,8 +14,9 @@ HUGE_PAGE = 2 * 1024 * 1024
 
 _MADV_COLLAPSE, _MAP_FIXED = 25, 0x10
 _FAILED = ctypes.c_void_p(-1).value
-# Where memory is fragmented, the kernel may search long for a huge page, and in vain.
-_SLOW_SECONDS, _REST_SECONDS = 0.25, 10.0
+# Where memory is fragmented, the kernel may search long for a huge page, and in vain. So after a
+# request that was slow or failed, none is made for a while.
+_SLOW_SECONDS, _PAUSE_SECONDS = 0.25, 10.0
 
 
 @cache
@@ -33,16 +34,16 @@ class HugePages:
         self._resume = 0.0
 
     def request(self, descriptor: int) -> None:
-        """For the start of a file that is long enough and not yet written. It may do nothing."""
+        """Ask for a huge page at the start of a long enough, unwritten file. It may do nothing."""
         began = time.monotonic()
         if sys.platform != "linux" or began < self._resume:
             return
         if not _collapse(descriptor) or time.monotonic() - began > _SLOW_SECONDS:
-            self._resume = time.monotonic() + _REST_SECONDS
+            self._resume = time.monotonic() + _PAUSE_SECONDS
 
 
 def _collapse(descriptor: int) -> bool:
-    """The request names an aligned mapping. Nothing touches that, so it can cause no SIGBUS."""
+    """Ask the kernel through an aligned mapping. It is never accessed, so it causes no SIGBUS."""
     os.pwrite(descriptor, b"\0", 0)  # The kernel refuses a range with no page at all.
     libc = _libc()
     region = libc.mmap(None, 2 * HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)

@@ -55,7 +55,8 @@ class Publisher:
         self._store, self._source, self._receiver, self._claims = store, source, receiver, claims
         self._runs = stop - start > store.block_size and store.takes_runs()
         self._buffer = take_buffer(stop - start)
-        self._lock = threading.Lock()  # Keeps a hedge's thread apart. Guards the two fields below.
+        # A request and its hedge report progress from two threads. Guards the two fields below.
+        self._lock = threading.Lock()
         self._published = start
         self._closed = False
         self.target = Target([(start, self._buffer[: stop - start])])
@@ -75,7 +76,7 @@ class Publisher:
                 self._publish(self._runs)
 
     def close(self) -> None:
-        """The download has ended. If that was within a run, its whole blocks are not lost."""
+        """The download has ended. The whole blocks of an unfinished run are published singly."""
         self.target.close()
         with self._lock:
             if not self._closed:

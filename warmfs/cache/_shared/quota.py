@@ -36,7 +36,8 @@ _PAGE = 4096
 _COUNT = struct.Struct("q")
 _COUNTS_SIZE = len(POOLS) * SHARDS * _COUNT.size
 _SAMPLE = 256
-# A little above the protected share, which publishers that race can overshoot.
+# Protected files count as crowding out the others above this share. It is a little above
+# `PROTECTED_SHARE`, which processes that publish at the same moment can overshoot.
 _CROWDED_SHARE = (1 + policy.PROTECTED_SHARE) / 2
 _CLEAR_TIMEOUT_SECONDS = 10.0
 # Left free on the volume: DataLoader passes its batches through /dev/shm too.
@@ -109,7 +110,7 @@ class Quota:
         return sum(self.usage())
 
     def clear(self) -> None:
-        """Unlike caching, this may not pass over a busy shard, so it comes back to those."""
+        """Remove every file. A shard that is locked is tried again, and never skipped."""
         give_up = time.monotonic() + _CLEAR_TIMEOUT_SECONDS
         left = deque((pool, shard) for pool in (PROTECTED, PROBATIONARY) for shard in range(SHARDS))
         while left:
@@ -135,7 +136,7 @@ class Quota:
         if pool is None:
             pool = self._choose_pool(name, weight(size), budget, keep)
         root, path = self.folder.root, name.path(pool)
-        # One that is orphaned by a kill is counted, and evicted, like any other file.
+        # A draft that a killed process leaves behind is counted, and evicted, like any other file.
         draft = f"{path}.{os.urandom(6).hex()}"
 
         def make_draft(claim: Claim) -> None:

@@ -1,8 +1,9 @@
 """The blocks and stat records that the folder holds. Trouble with it only means less caching.
 
-A block lies in a file of its own, or with its neighbours in the file of a run. Runs are aligned,
-so a block has two names to be looked for under. A run is published only by a request that brought
-all of it, which spares a stream most of its system calls and costs a small read no extra byte.
+A block lies in a file of its own, or in the file of a run: a few neighbouring blocks that fill a
+huge page. Runs are aligned, so a block has two names to be looked for under. A run is published
+only by a request that fetched all of it. That spares a stream most of its system calls, and costs a
+small read no extra byte.
 """
 
 import threading
@@ -27,7 +28,8 @@ MIN_RUNS = 64
 _SAMPLES = 64
 
 _NOTHING = memoryview(bytearray())
-# Whether to look for a run, and where. Protected comes last too: the file may just have moved.
+# The order of a search: whether to look for a run or a single block, and in which pools. The
+# protected pool comes last too, since the file may just have moved there.
 _RUN_FIRST: tuple[tuple[bool, tuple[int, ...]], ...]
 _RUN_FIRST = (
     (True, (PROTECTED,)),
@@ -49,7 +51,7 @@ def warn_of_shortage(path: str, reason: str) -> None:
 
 
 class BlockStore:
-    """Raises `OSError` at once if the folder cannot be used, later only in `size` and `clear`."""
+    """The constructor, `size` and `clear` raise `OSError`. Other methods just cache less."""
 
     def __init__(
         self, path: str, max_bytes: int, block_size: int, admission: bool, max_staleness: float = 0
@@ -190,6 +192,7 @@ class BlockStore:
         return False
 
     def takes_runs(self) -> bool:
+        """Whether the folder is large enough to hold runs, and not only single blocks."""
         with suppress(OSError):
             return self._quota.budget() >= MIN_RUNS * self.run_blocks * self.block_size
         return False
@@ -246,7 +249,8 @@ class BlockStore:
             with self._writing:
                 write(self._current())
         except (TimeoutError, BlockingIOError, FileNotFoundError):
-            # A stuck lock, no victim, or a folder that was deleted under us: all pass.
+            # A stuck lock, nothing to evict, or a deleted folder. All are temporary, so none is
+            # worth a warning.
             return False
         except OSError as error:
             self._warn(str(error))

@@ -32,8 +32,8 @@ from warmfs.cache._source import (
 T = TypeVar("T")
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.016
-# The number before a file's first block stands for asking about the file.
-_ASKING = -1
+# The lock on this index, just before a file's first block, is held while its stat is fetched.
+_STAT_INDEX = -1
 _MAX_BLOCKS = 1 << 44
 
 
@@ -106,7 +106,7 @@ class SharedTier(BlockStore):
     def fill_around(self, source: Source, offset: int) -> None:
         """Bring the neighbours of a block into the folder, if its file is being read all over."""
         size = self.block_size
-        # In a full cache they would be gone before their turn came.
+        # In a full cache they would be evicted before they were read.
         if not self.has_unused_room(STREAM_REQUEST):
             return
         around = neighbourhood(offset, self.estimate(source), source.size)
@@ -148,10 +148,10 @@ class SharedTier(BlockStore):
     def wait_for_others(
         self, source: Source, index: int, before_waiting: Callable[[], object]
     ) -> bool:
-        """Wait while someone is at work on this block. Returns False if nobody was."""
+        """Wait while another thread or process is fetching this block. False if none was."""
         number, pause, waited = self._number(source.file, index), _FIRST_POLL_SECONDS, False
         began = time.perf_counter()
-        while not self.present(source, index) and self._is_at_work(number):
+        while not self.present(source, index) and self._is_being_fetched(number):
             if not waited:
                 before_waiting()
             pause, waited = _sleep(pause), True
@@ -161,18 +161,18 @@ class SharedTier(BlockStore):
 
     def publisher(self, source: Source, start: int, stop: int, receiver: Receiver) -> Publisher:
         """For the whole blocks that a request made under `reserve` brings. It must be closed."""
-        indexes = (_ASKING, start // self.block_size)
+        indexes = (_STAT_INDEX, start // self.block_size)
         claims = [self._locks().own(self._number(source.file, index)) for index in indexes]
         return Publisher(self, source, start, stop, receiver, [*filter(None, claims)])
 
     def exclusive(self, file: str, work: Callable[[], T], counters: Counters | None = None) -> T:
-        """Call `work` once nobody else's is running for the same file, unless theirs is stuck."""
+        """Call `work` under a file's stat lock. A holder that is stuck is not waited for."""
 
         def attempt(got: Claim | Holder | None) -> list[T]:
             return [] if isinstance(got, Holder) and not got.stuck else [work()]
 
         pause = _FIRST_POLL_SECONDS
-        while not (results := self._hold(file, _ASKING, 1, attempt)):
+        while not (results := self._hold(file, _STAT_INDEX, 1, attempt)):
             pause = counting.waiting(counters or Counters(), counting.Wait.OTHER, _sleep, pause)
         return results[0]
 
@@ -183,17 +183,17 @@ class SharedTier(BlockStore):
         a thread that handles signals.
         """
         try:
-            return self._locks().take(self._number(file, _ASKING), 2)
+            return self._locks().take(self._number(file, _STAT_INDEX), 2)
         except LockingError:
             return None
 
     def reserve(
         self, file: str, start: int, stop: int, likely: Source | None, request: Callable[[], T]
     ) -> T | None:
-        """Lock a range and make a request that does not know the version, which may be `likely`.
+        """Lock a range, and call `request`, which fetches it before the file's version is known.
 
-        Returns None instead if that would repeat a download: some of the range is here, or on its
-        way.
+        Returns None instead if that would repeat a download: some of the range is on its way, or
+        the folder has some of it for the version that is `likely`.
         """
         size = self.block_size
         index, last = start // size, -(-max(stop, start + 1) // size)
@@ -233,7 +233,7 @@ class SharedTier(BlockStore):
             publisher.close()
         return count
 
-    def _is_at_work(self, number: int) -> bool:
+    def _is_being_fetched(self, number: int) -> bool:
         try:
             holder = self._locks().holder(number)
         except OSError:
@@ -251,7 +251,7 @@ class SharedTier(BlockStore):
         return work(None)
 
     def _number(self, file: str, index: int) -> int:
-        # A read may ask for any offset, and a lock must stay within the largest.
+        # The modulus keeps the lock within a file's largest offset, whatever a read asks for.
         return files.digest(f"{self.block_size}\0{file}")[1] + (1 + index) % _MAX_BLOCKS
 
 
