@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -147,6 +148,37 @@ def test_a_handler_can_write_while_a_read_is_being_prepared(server):
     backend._client._client.meta.events.register("before-sign.s3.GetObject", append)
     assert backend.stat("bkt/log").size == 2
     assert "bkt/warmfs-probe" not in [seen.path for seen in server.log]
+
+
+ACCESS_POINT = "arn:aws:s3::123456789012:accesspoint/mfzwi23gnjvgw.mrap"
+
+
+def test_awscrt_never_signs_on_the_main_thread(server):
+    """It would drop a Ctrl-C that lands in its callback, and then wait for ever."""
+    pytest.importorskip("awscrt")
+    backend, on_aws = S3Backend(**server.options), S3Backend(key="testing", secret="testing")
+    signed_here = []
+
+    def watch(frame, event, argument):
+        if frame.f_code.co_name == "aws_sign_request":
+            signed_here.append(frame.f_code.co_filename)
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        put(backend, "bkt/f", b"1")
+        url = backend.sign("bkt/f", 60, {})
+        backend.official_client().head_bucket(Bucket="bkt")
+        form = backend.official_client().generate_presigned_post("bkt", "g")
+        # Only awscrt can sign for a multi-region access point. This request is not sent.
+        _, headers = on_aws._client.prepare("GetObject", f"{ACCESS_POINT}/f")
+    finally:
+        sys.setprofile(before)
+    assert signed_here == []
+    assert server.get("bkt/f") == b"1"
+    assert "X-Amz-Algorithm=AWS4-HMAC-SHA256" in url
+    assert "policy" in form["fields"]
+    assert headers["authorization"].startswith("AWS4-ECDSA-P256-SHA256 ")
 
 
 def test_ctrl_c_while_an_upload_starts_leaves_no_upload(server):

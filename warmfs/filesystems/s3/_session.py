@@ -22,6 +22,7 @@ from warmfs.filesystems.s3 import _identity, _wire
 from warmfs.filesystems.s3._credentials import KeySource
 from warmfs.filesystems.s3._identity import Principal
 from warmfs.filesystems.s3._options import Keys, Options, Params
+from warmfs.filesystems.s3._signers import use_interruptible_signers
 from warmfs.plugins._http import Transport
 from warmfs.plugins._shield import shielded
 
@@ -133,6 +134,7 @@ class Session:
         client = self._session.create_client("s3", config=merged, **kwargs)
         for operation in ("DeleteObjects", "PutObjectTagging"):
             client.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
+        use_interruptible_signers(client.meta.events)
         self._attach(client.meta.events)
         return client
 
@@ -166,6 +168,7 @@ class Session:
                 config["signature_version"] = UNSIGNED
             kwargs = {**self._kwargs, **_PLACEHOLDER_KEYS, "region_name": self.region}
             client = create("s3", config=Config(**config), **kwargs)
+            use_interruptible_signers(client.meta.events)
             if self.keys:
                 client.meta.events.register("before-sign.s3", self.keys.sign_with_current)
             self._official = client
