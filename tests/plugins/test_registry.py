@@ -1,9 +1,11 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import EntryPoint
 
 import pytest
@@ -307,3 +309,45 @@ def test_a_handlers_exit_is_no_failure_of_a_built_in_plugin(monkeypatch):
         patch.setattr("warmfs.plugins._registry.admit", lambda plugin: sys.exit())
         registry.lookup("file")
     assert registry.lookup("file").backend.root == "/"
+
+
+def exit_without_arguments(number, frame):
+    del number, frame
+    sys.exit(7)
+
+
+def exit_only_once(reason, number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(7)
+
+
+def time_out(number, frame):
+    raise TimeoutError(7)
+
+
+@pytest.mark.parametrize(
+    ("handler", "raised"),
+    [
+        (lambda *_: sys.exit(7), SystemExit),
+        (exit_without_arguments, SystemExit),
+        (partial(exit_only_once, "preempted"), SystemExit),
+        (time_out, TimeoutError),
+    ],
+)
+def test_a_handlers_exception_is_no_failure_of_the_plugin_being_loaded(
+    install, tmp_path, handler, raised
+):
+    registry = install(slow="import signal; signal.raise_signal(signal.SIGUSR1)")
+    for load in (registry.schemes, partial(registry.register, tmp_path / "installed_slow.py")):
+        before = signal.signal(signal.SIGUSR1, handler)
+        try:
+            with pytest.raises(raised, match="7"):
+                load()
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_plugin_that_exits_on_import_stops_no_other(install):
+    registry = install(bad="import sys; sys.exit(3)", good=source("Good", "good"))
+    assert registry.schemes() == ["good"]
+    assert "SystemExit" in registry.describe()[-1].error

@@ -5,20 +5,17 @@ imported when that scheme is first wanted. No lock is held while a plugin's code
 so either may call back in.
 """
 
-import hashlib
-import importlib.util
 import logging
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmfs._util.fork import late_import, reset_after_fork
 from warmfs.errors import PluginError
 from warmfs.plugins._backend import Capability
+from warmfs.plugins._loading import is_failure_of, load_error, run_file
 from warmfs.plugins._plugin import Plugin, Registration, admit, is_scheme, label
 from warmfs.plugins.abi import PluginMetadata, Versions
 
@@ -124,7 +121,7 @@ class Registry:
         if isinstance(plugin, str | os.PathLike):
             source = os.path.realpath(plugin)
             known = [record.plugin for record in self._state.records if record.source == source]
-            plugin = known[-1] if known and not replace else _run_file(source)
+            plugin = known[-1] if known and not replace else run_file(source)
         known_records = [record for record in self._state.records if record.plugin == plugin]
         record = known_records[0] if known_records else _Record(plugin, source, admit(plugin))
         # A scheme is taken even while its installed plugin is still waiting to be imported.
@@ -184,10 +181,9 @@ class Registry:
             try:
                 self._load_one(entry, under_way | {target})
             except (Exception, SystemExit) as error:
-                # Another's plugin may call `sys.exit` on import. In ours, a signal handler has.
-                if isinstance(error, SystemExit) and target.startswith("warmfs."):
+                if not is_failure_of(target, error):
                     raise
-                failures[target] = _load_error(target, error)
+                failures[target] = load_error(target, error)
                 _log.info("%s", failures[target])
         return failures
 
@@ -235,34 +231,6 @@ def _with(state: _State, record: _Record, replace: bool) -> _State:
     same = [known for known in state.records if known.plugin == record.plugin]
     others = [known for known in state.records if known.plugin != record.plugin]
     return state._replace(records=(*others, same[0] if same else record))
-
-
-def _load_error(source: str, cause: BaseException) -> PluginError:
-    if isinstance(cause, PluginError):
-        error = PluginError(f"{source}: {cause}")
-    else:
-        error = PluginError(f"{source} failed to load: {type(cause).__name__}: {cause}")
-    error.__cause__ = cause
-    return error
-
-
-def _run_file(path: str) -> Plugin:
-    name = "_warmfs_plugin_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, path))
-    assert spec is not None
-    # Dataclasses and pickle look a class's module up by name.
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        # Compiled afresh, since cached bytecode misses an edit made within the same second.
-        with open(path, "rb") as file:
-            exec(compile(file.read(), path, "exec"), vars(module))
-        plugin = getattr(module, "plugin", None)
-        if not isinstance(plugin, Plugin):
-            raise PluginError("the file must define `plugin`, a warmfs.plugins.Plugin")
-    except (Exception, SystemExit) as error:
-        sys.modules.pop(name, None)
-        raise _load_error(path, error) from error
-    return plugin
 
 
 registry = Registry()
