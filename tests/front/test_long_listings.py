@@ -10,8 +10,7 @@ import pytest
 
 import warmfs
 from tests.support import start_script
-from warmfs._core import listing_parts
-from warmfs._core.listing_parts import Partition
+from warmfs._core.listing.partition import Partition
 from warmfs.plugins import FileStat, ListRequest
 from warmfs.testing import Fault, GCSServer
 
@@ -42,7 +41,7 @@ def simulate(keys, page, honours_start=True):
 
 @pytest.fixture(autouse=True)
 def short_pages(monkeypatch):
-    monkeypatch.setattr(listing_parts, "MIN_ENTRIES", 30)
+    monkeypatch.setattr("warmfs._core.listing.partition.MIN_ENTRIES", 30)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -103,13 +102,13 @@ def test_find_ls_and_glob_give_what_one_page_after_another_would(server, fs, mon
     starts = [r for r in server.requests if r.query.keys() & {"startOffset", "start-after"}]
     assert len(starts) > 20
     assert list(parallel[0]) == PATHS
-    monkeypatch.setattr(listing_parts, "MIN_ENTRIES", COUNT)
+    monkeypatch.setattr("warmfs._core.listing.partition.MIN_ENTRIES", COUNT)
     assert parallel == listings()
 
 
 def test_entries_that_are_packed_as_they_arrive_are_the_same(fs, monkeypatch):
     plain = fs.find("bucket/d", detail=True)
-    monkeypatch.setattr("warmfs._core.store._UNPACKED_ENTRIES", 50)
+    monkeypatch.setattr("warmfs._core.listing.loader._UNPACKED_ENTRIES", 50)
     assert fs.find("bucket/d", detail=True, refresh=True) == plain
     assert fs.find("bucket/d", detail=True) == plain
 

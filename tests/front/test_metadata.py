@@ -23,7 +23,7 @@ from tests.bytecodes import interrupt, run_with_handler
 from tests.support import eventually
 from warmfs._core import invalidations
 from warmfs._core.endpoint import endpoints
-from warmfs._core.listings import Listing
+from warmfs._core.listing.cache import Listing
 from warmfs._core.runtime import runtime
 from warmfs._util.reentry import entry_point
 from warmfs.cache._shared import SharedTier

@@ -5,7 +5,7 @@ import pytest
 
 from tests.signals.operations import PART
 from tests.stores import stores  # noqa: F401
-from warmfs._core import listing_parts
+from warmfs._core.listing import partition
 from warmfs._core.read import batch
 from warmfs.front import _reading
 from warmfs.plugins import _parts
@@ -29,7 +29,7 @@ def early_batches(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def early_parallel_listings(monkeypatch):
-    monkeypatch.setattr(listing_parts, "MIN_ENTRIES", 1)
+    monkeypatch.setattr(partition, "MIN_ENTRIES", 1)
 
 
 @pytest.fixture(autouse=True)

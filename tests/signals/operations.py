@@ -9,6 +9,7 @@ import safetensors.numpy
 
 import warmfs
 from tests.support import KIB, MIB, content
+from warmfs._core.listing.loader import stream_pages
 from warmfs._core.runtime import runtime
 from warmfs._util.reentry import entry_point
 from warmfs.cache import RamFileBlockCache
@@ -163,7 +164,7 @@ def check_by_listing(scene):
 
 def long_listing(scene):
     names = scene.fs._names
-    pages = names.store.stream(ListRequest(scene.store / "many", limit=1), ordered=True)
+    pages = stream_pages(names.store, ListRequest(scene.store / "many", limit=1), ordered=True)
     assert sorted(scene.store.relative([s.path for page in pages for s in page])) == [*MANY]
 
 

@@ -1,91 +1,21 @@
-"""The one block cache, stat cache and set of counters that all filesystems of a process share."""
+"""The state that all filesystems of a process share, and the public functions that manage it."""
 
 import _thread
-import errno
-import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from warmfs import _settings
+from warmfs._core.caches import Caches, open_shared
 from warmfs._core.changed_paths import ChangedPaths
 from warmfs._core.invalidations import Invalidations
-from warmfs._core.listings import ListingCache
 from warmfs._core.made_directories import MadeDirectories
-from warmfs._core.revalidation.pages import VersionPages
 from warmfs._observing.recorder import recorder
-from warmfs._settings import MIB, Settings
+from warmfs._settings import Settings
 from warmfs._stats import Counters, Stats
 from warmfs._util.reentry import entry_point, is_reentered
-from warmfs.cache._blocks import BlockCache
-from warmfs.cache._expiring import ExpiringCache
-from warmfs.cache._shared import SharedTier, default_folder, measure, warn_of_shortage
-from warmfs.cache._table import BlockTable
-
-# With the shared tier on, a process keeps only the bytes that are on their way to its readers.
-_STAGING_BYTES = 64 * MIB
-
-_PARQUET_FILES, _FOOTER_BYTES = 256, 16 * MIB
-
-_BLOCK_SETTINGS = ("max_bytes", "block_size", "max_staleness", "eviction", "shared", "shared_dir")
-
-
-def open_shared(settings: Settings) -> SharedTier:
-    return SharedTier(
-        settings.shared_dir or default_folder(),
-        settings.max_bytes,
-        settings.block_size,
-        settings.eviction == "admission",
-        settings.max_staleness,
-    )
-
-
-def _block_cache(settings: Settings) -> BlockCache:
-    shared = None
-    if settings.shared and 0 < settings.block_size <= settings.max_bytes:
-        try:
-            shared = open_shared(settings)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            warn_of_shortage(settings.shared_dir or default_folder(), str(error))
-    if shared:
-        size = min(settings.max_bytes, max(_STAGING_BYTES, 2 * settings.block_size))
-        table = BlockTable(size, False, ahead_share=0.9)
-    else:
-        table = BlockTable(settings.max_bytes, settings.eviction == "admission")
-    return BlockCache(table, settings.block_size, settings.max_staleness, shared=shared)
-
-
-class Caches:
-    """What one set of settings builds. Replaced whole, so that a read sees one or the other."""
-
-    def __init__(self, settings: Settings, previous: "Caches | None") -> None:
-        self.settings = settings
-        self.provisional = False
-        """The shared tier is still to be opened, which a re-entered call cannot do."""
-        self.blocks: BlockCache
-        if previous and previous.can_keep_blocks(settings):
-            self.blocks = previous.blocks
-        elif settings.shared and is_reentered():
-            self.blocks, self.provisional = _block_cache(replace(settings, shared=False)), True
-        else:
-            self.blocks = _block_cache(settings)
-        self.no_blocks = BlockCache(BlockTable(0, False), settings.block_size)
-        """For filesystems with `cache=False`."""
-        limit = settings.stat_max_entries or math.inf
-        self.stats: ExpiringCache[Any] = ExpiringCache(limit)
-        self.listings = ListingCache(limit)
-        self.versions = VersionPages(limit, self.blocks.shared)
-        self.parquet_files: ExpiringCache[Any] = ExpiringCache(_PARQUET_FILES, _FOOTER_BYTES)
-        """The footers in use, by version."""
-
-    def can_keep_blocks(self, settings: Settings) -> bool:
-        return not self.provisional and all(
-            getattr(settings, name) == getattr(self.settings, name) for name in _BLOCK_SETTINGS
-        )
+from warmfs.cache._shared import SharedTier, default_folder, measure
 
 
 @dataclass(frozen=True)
@@ -143,13 +73,16 @@ def _with_locks(work: Callable[[], object]) -> None:
 
 class Runtime:
     def __init__(self) -> None:
+        self._forget_paths()
+        self._configuration = _Configuration()
+        recorder.describe_cache = self._describe_cache
+
+    def _forget_paths(self) -> None:
         self.invalidations = Invalidations()
         self.changed_paths = ChangedPaths()
         self.made_directories = MadeDirectories()
         self.caches_local_stats = False
         """Whether any filesystem has been told to cache the stats of local files."""
-        self._configuration = _Configuration()
-        recorder.describe_cache = self._describe_cache
 
     @property
     def caches(self) -> Caches:
@@ -194,10 +127,7 @@ class Runtime:
             previous.caches.blocks.flush()
         for variable, value in previous.displaced.items():
             _set_variable(variable, value)
-        self.invalidations = Invalidations()
-        self.changed_paths = ChangedPaths()
-        self.made_directories = MadeDirectories()
-        self.caches_local_stats = False
+        self._forget_paths()
         recorder.zero()
 
     def counters(self, backend: str) -> Counters:

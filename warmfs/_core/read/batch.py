@@ -11,10 +11,10 @@ import time
 from collections import deque
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from warmfs._core.read.slices import read_if_at_hand
+from warmfs._core.lookup.entry import StatEntry
+from warmfs._core.read.slices import read_if_cached
 from warmfs._core.read.verify import SMALL_FILE, is_intact
 from warmfs._core.read.version import Version
-from warmfs._core.records import StatEntry
 from warmfs._core.requests.limiter import INITIAL_LIMIT
 from warmfs._core.store import Store
 from warmfs._observing.counting import Wait, count_wait
@@ -69,7 +69,7 @@ class Batcher(Generic[R]):
 
     def offer(self, store: Store, path: str, task: Task[Any]) -> bool:
         """Take over the task that reads the current version of `path`, if that is likely to pay."""
-        if data := read_if_at_hand(store, path):
+        if data := read_if_cached(store, path):
             task.finish(data)
             return True
         if self._small < _TRIAL_FILES or self._other > self._small * _MAX_HANDED_BACK:

@@ -296,6 +296,6 @@ def _open_for(stream: Stream, store: Store, path: str, revision: str | None) -> 
         return version if version.arrives_whole and store.blocks.has(version) else None
 
     # Without the shared tier, the ordinary way to a known version is as short.
-    if store.blocks.shared and not revision and (version := store.read_at_hand(path, if_cached)):
+    if store.blocks.shared and not revision and (version := store.read_if_current(path, if_cached)):
         return version
     return Opening(store, path, revision, stream, 0, 1).run()

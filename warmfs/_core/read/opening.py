@@ -7,9 +7,9 @@ round trip, and for a small file it is the whole job.
 from errno import EISDIR
 from functools import partial
 
+from warmfs._core.lookup.entry import StatEntry
 from warmfs._core.read.verify import SmallFile
 from warmfs._core.read.version import Version
-from warmfs._core.records import StatEntry
 from warmfs._core.requests.download import Download
 from warmfs._core.requests.limiter import INITIAL_LIMIT
 from warmfs._core.store import Store
@@ -81,7 +81,7 @@ class Opening:
         store.counters.opens += 1
         if store.local:
             stat = store.call(_probe, store.backend, self._path, revision)
-            store.note_current(stat, revision)
+            store.drop_replaced_blocks(stat, revision)
         elif Capability.SNAPSHOT in store.capabilities:
             stat = store.stat(self._path, revision)  # A read would save it no round trip.
             if stat.is_dir and Capability.DIRECTORIES not in store.capabilities:

@@ -48,7 +48,7 @@ def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
     return start, max(start, stop)
 
 
-def read_if_at_hand(store: Store, path: str) -> bytes | None:
+def read_if_cached(store: Store, path: str) -> bytes | None:
     """A whole small file, if it is cached and known to be current. It never waits for the store.
 
     This takes a fraction of the time of a hop to another thread, so try it before making one.
@@ -61,7 +61,7 @@ def read_if_at_hand(store: Store, path: str) -> bytes | None:
         version = Version(store, stat)
         return blocks.peek(version, 0, stat.size) if stat.size and version.arrives_whole else None
 
-    return store.read_at_hand(path, read)
+    return store.read_if_current(path, read)
 
 
 def read_slice(store: Store, path: str, revision: str | None, bounds: Bounds) -> bytes:
@@ -75,7 +75,7 @@ def try_slice(
     store: Store, path: str, revision: str | None, bounds: Bounds, limit: int
 ) -> bytes | None:
     """As `read_slice`, without restarts. A slice of more than `limit` bytes gives None."""
-    if bounds == _WHOLE and not revision and (cached := read_if_at_hand(store, path)):
+    if bounds == _WHOLE and not revision and (cached := read_if_cached(store, path)):
         return cached
     stream = Stream()
     try:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from warmfs._core.records import StatEntry
+from warmfs._core.lookup.entry import StatEntry
 from warmfs._core.revalidation import policy
 from warmfs._core.revalidation.policy import KeyRange, Planner
 from warmfs._util.fork import reset_after_fork

@@ -11,7 +11,8 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from warmfs._core.appends import delayed_appends
-from warmfs._core.listings import sort_stats
+from warmfs._core.listing.cache import sort_stats
+from warmfs._core.listing.loader import list_all, stream_pages
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import (
     Location,
@@ -149,7 +150,9 @@ class Namespace:
         """
         if not self.store.backend._lists_in_order(path):
             return
-        for entries in self.store.stream(ListRequest(path, recursive=recursive), ordered=True):
+        for entries in stream_pages(
+            self.store, ListRequest(path, recursive=recursive), ordered=True
+        ):
             if recursive:
                 found = [stat for stat in entries if not stat.is_dir]
             else:
@@ -372,12 +375,12 @@ class Namespace:
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:
         if not self.store.can_list:
             raise self._cannot_list(path)
-        return self.store.listing(ListRequest(path, prefix, recursive), fresh, self._names_only)
+        return list_all(self.store, ListRequest(path, prefix, recursive), fresh, self._names_only)
 
     def iter_entries(self, request: ListRequest) -> Iterator[FileStat]:
         """The backend's own entries, unsorted and uncached, as their pages arrive."""
         if request.limit is None:
-            return chain.from_iterable(self.store.stream(request))
+            return chain.from_iterable(stream_pages(self.store, request))
         return chain.from_iterable(page.entries for page in self.store.pages(request))
 
 

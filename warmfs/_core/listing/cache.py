@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from operator import attrgetter
-from pickle import PicklingError
 
-from warmfs._core.packing import PackedStats, packed
+from warmfs._core.listing.packing import PACKING_ERRORS, PackedStats
 from warmfs.cache._expiring import Entry, ExpiringCache
 from warmfs.plugins import FileStat, ListRequest
 
-# The objects behind a listing weigh about as much as this many keys.
+# Even an empty listing takes about as much memory as this many keys.
 _MIN_WEIGHT = 4
-# Such details stay as they are.
-_UNPACKABLE = (PicklingError, TypeError, AttributeError)
 
 
 def sort_stats(stats: list[FileStat]) -> list[FileStat]:
@@ -25,7 +22,7 @@ def sort_stats(stats: list[FileStat]) -> list[FileStat]:
 
 
 def distinct(stats: list[FileStat]) -> list[FileStat]:
-    """Sorted, with only the last of those that repeat an entry."""
+    """The entries, sorted. Of those that are listed more than once, only the last is kept."""
     later = islice(sort_stats(stats), 1, None)
     kept = [
         a for a, b in zip(stats, later, strict=False) if a.path != b.path or a.is_dir != b.is_dir
@@ -34,15 +31,8 @@ def distinct(stats: list[FileStat]) -> list[FileStat]:
     return kept
 
 
-def compact(stats: list[FileStat]) -> list[FileStat]:
-    """The same stats, packed if they can be."""
-    with suppress(*_UNPACKABLE):
-        return packed(stats)
-    return stats
-
-
-def bare(stats: list[FileStat]) -> list[FileStat]:
-    """The same names, without what a backend may have told of its files all the same."""
+def without_metadata(stats: list[FileStat]) -> list[FileStat]:
+    """Only the names. A backend may send metadata even when it was asked for names alone."""
     no_details: dict[str, object] = {}
     return [
         FileStat(s.path, details=no_details, partial=True) if s.version and not s.is_dir else s
@@ -71,7 +61,7 @@ class Listing:
         return max(len(self.paths), _MIN_WEIGHT)
 
     def pack(self) -> None:
-        with suppress(*_UNPACKABLE):
+        with suppress(*PACKING_ERRORS):
             self._stats = PackedStats(self._stats, self.paths)
 
     def stats(self) -> list[FileStat]:

@@ -8,7 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from warmfs._core.listing_parts import Part, Partition
+from warmfs._core.listing.partition import Part, Partition
 from warmfs._core.tree.paths import join
 from warmfs._util.pool import Pool, Task
 from warmfs._util.reentry import entry_point

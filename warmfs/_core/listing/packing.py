@@ -3,6 +3,7 @@
 import pickle
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from functools import lru_cache
 from operator import attrgetter
@@ -12,6 +13,9 @@ from warmfs.plugins import Checksum, FileStat
 
 # Neighbours' details differ little, so they are compressed together. One `info` unpacks this many.
 _CHUNK_KEYS = 64
+
+PACKING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
+"""What packing raises if a backend has put more than plain data into `details`."""
 
 _FIELDS = tuple(field.name for field in fields(FileStat))
 _ROW_FIELDS = tuple(
@@ -29,10 +33,7 @@ class _Chunk(NamedTuple):
 
 
 def packed(stats: Sequence[FileStat]) -> list[FileStat]:
-    """Equal stats that unpack their fields when those are read.
-
-    Raises what `pickle` does if a backend has put more than data into `details`.
-    """
+    """Equal stats that unpack their fields when those are read. May raise `PACKING_ERRORS`."""
     result = list(stats)
     loose = [index for index, stat in enumerate(stats) if type(stat) is not _LazyStat]
     for start in range(0, len(loose), _CHUNK_KEYS):
@@ -44,6 +45,12 @@ def packed(stats: Sequence[FileStat]) -> list[FileStat]:
         for position, (index, stat) in enumerate(zip(indexes, some, strict=True)):
             result[index] = _lazy_stat(stat.path, stat.is_dir, chunk, position)
     return result
+
+
+def packed_if_possible(stats: list[FileStat]) -> list[FileStat]:
+    with suppress(*PACKING_ERRORS):
+        return packed(stats)
+    return stats
 
 
 class PackedStats(Sequence[FileStat]):

@@ -1,0 +1,1 @@
+"""Listing a directory: fetching its pages, caching the result, and keeping that small."""
