@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks import chart, report, results
-from benchmarks.model import Result
+from benchmarks import chart, report, results, rows
+from benchmarks.model import Result, Sample
 from benchmarks.results import Judged, Run
 from benchmarks.source import MIB
 from benchmarks.tools import ROOT
 
 _BEGIN = "<!-- `python -m benchmarks.publish` writes from here... -->"
 _END = "<!-- ...to here. -->"
+_HEADINGS = ["Row", "warmfs", "Released", "Others", "Requests", "MiB on the wire", "Peak MiB"]
 
 
 def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -23,54 +24,57 @@ def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, lines)])
 
 
-def _cell(result: Result, label: str, phase: str) -> str:
-    if not (outcome := result.outcomes.get(label)):
-        return ""
-    if not (sample := outcome.medians.get(phase)):
-        return (outcome.error or "").partition(":")[0]
+def _time(result: Result, sample: Sample) -> str:
     seconds = f"{sample.seconds:.{3 if sample.seconds < 0.1 else 2}f}"
     if unit := result.row.unit:
         return f"{seconds} ({report.cpu(result, sample)}{' µs' if unit == 'file' else ''})"
     return seconds
 
 
-def _lines(result: Result, clients: Sequence[str]) -> Iterable[list[str]]:
-    """A line for each phase. A client with several entrants has them all in its cell."""
+def _lines(result: Result) -> Iterable[list[str]]:
+    """A line for each phase, with a cell for each of `_HEADINGS`."""
     phases = dict.fromkeys(p for outcome in result.outcomes.values() for p in outcome.medians)
     for phase in phases:
-        cells: dict[str, list[str]] = {client: [] for client in clients}
-        for label in result.outcomes:
+        samples: dict[str, dict[str, Sample]] = {"warmfs": {}, "released": {}, "": {}}
+        for label, outcome in result.outcomes.items():
             client, _, variant = label.partition(" ")
-            cells[client].append(f"{variant}: " * bool(variant) + _cell(result, label, phase))
-        ours = [o.medians.get(phase) for k, o in result.outcomes.items() if k.startswith("warmfs")]
-        samples = [sample for sample in ours if sample]
+            if sample := outcome.medians.get(phase):
+                column, name = (client, variant) if client in samples else ("", label)
+                samples[column][name] = sample
+        samples[""] = dict(sorted(samples[""].items(), key=lambda item: item[1].seconds))
+        counted = [sample for sample in samples["warmfs"].values() if sample.wire is not None]
         yield [
             f"`{result.row.name}`: {result.row.title}" + f" ({phase})" * bool(phase),
-            *("; ".join(cell) for cell in cells.values()),
-            "; ".join(f"{s.wire / MIB:,.0f}" for s in samples if s.wire is not None),
-            "; ".join(f"{s.memory / MIB:,.0f}" for s in samples if s.wire is not None),
+            *(
+                "; ".join(f"{name} {_time(result, each)}".strip() for name, each in cell.items())
+                for cell in samples.values()
+            ),
+            "; ".join(f"{sample.requests:,.0f}" for sample in counted),
+            "; ".join(f"{sample.wire / MIB:,.0f}" for sample in counted),
+            "; ".join(f"{sample.memory / MIB:,.0f}" for sample in counted),
         ]
 
 
-def _figures(group: list[Result]) -> str:
-    labels = (label for result in group for label in result.outcomes)
-    clients = list(dict.fromkeys(label.partition(" ")[0] for label in labels))
-    headings = ["Row", *clients, "MiB on the wire", "Peak MiB"]
-    lines = [line for result in group for line in _lines(result, clients)]
-    used = [index for index in range(len(headings)) if any(line[index] for line in lines)]
-    return _table([headings[i] for i in used], ([line[i] for i in used] for line in lines))
+def _figures(group: Iterable[Result]) -> str:
+    lines = [line for result in group for line in _lines(result)]
+    used = [index for index in range(len(_HEADINGS)) if any(line[index] for line in lines)]
+    return _table([_HEADINGS[i] for i in used], ([line[i] for i in used] for line in lines))
 
 
 def markdown(runs: Sequence[Run], judged: Sequence[Judged]) -> str:
     facts = dict.fromkeys(", ".join(f"{k} {v}" for k, v in run.facts.items()) for run in runs)
     parts = [
         "## Figures",
-        "Seconds. In brackets is the client's CPU time: seconds a GiB, or µs a file. The bytes on\n"
-        "the wire and the peak memory are warmfs's.",
+        "Times are seconds, and the others are in order from the fastest. In brackets is a\n"
+        "client's CPU time: seconds a GiB, or µs a file. The last three columns are warmfs's.",
     ]
-    measured = (result for result, _ in judged if any(o.medians for o in result.outcomes.values()))
-    for setting, group in itertools.groupby(measured, lambda result: result.setting):
-        parts += [f"### {setting}", _figures(list(group))]
+    measured = [result for result, _ in judged if any(o.medians for o in result.outcomes.values())]
+    for topic, groups in rows.TOPICS.items():
+        names = {row.name for group in groups for row in rows.GROUPS[group]}
+        if on_topic := [result for result in measured if result.row.name in names]:
+            parts.append(f"### {topic}")
+        for setting, group in itertools.groupby(on_topic, lambda result: result.setting):
+            parts += [f"**{setting}**", _figures(group)]
     parts += ["\n".join(f"- {line}" for line in report.absences(judged))]
     parts += [f"Measured with: {line}." for line in facts]
     missed = [

@@ -24,7 +24,27 @@ BY_NAME = {row.name: row for group in GROUPS.values() for row in group}
 SETTINGS = [*unshaped.SETTINGS, *shaped.SETTINGS, models.NARROW, copies.MINIO]
 SETTINGS += backends.SETTINGS
 
-HEADLINES = ["stream", "whole", "checkpoint", "small", "epochs", "load-safetensors"]
+# The sections of the published page, and the groups in each.
+TOPICS = {
+    "Over TLS, with no shaping": ["tls"],
+    "Reading": ["reads", "wide", "warm", "tails"],
+    "Writing and copying": ["writes", "copies"],
+    "Training": ["loading", "training"],
+    "Models": ["checkpoints", "models"],
+    "Tables, arrays and awkward layouts": ["formats", "untuned"],
+    "HTTP, Hugging Face and Azure": ["backends"],
+    "Scale": ["scale"],
+}
+
+# The chart's panels: each kind of work, where it meets its strongest peers.
+HEADLINES = {
+    ("stream", shaped.PLAIN): "Stream 512 MiB (simulated GCS)",
+    ("tls-cat", unshaped.QUIET): "Read 4,000 files of 100 kB (S3 over TLS)",
+    ("tls-load", unshaped.QUIET): "Load 1 GiB of safetensors (S3 over TLS)",
+    ("distributed-checkpoint", shaped.S3): "Load a distributed checkpoint (simulated S3)",
+    ("train-files", shaped.S3): "An epoch over 4,000 files (simulated S3)",
+    ("train-shards", shaped.S3): "An epoch over 16 tar shards (simulated S3)",
+}
 
 
 def case_for(row: Row, setting: Setting) -> Case | None:

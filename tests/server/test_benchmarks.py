@@ -90,8 +90,16 @@ def test_merged_runs_take_each_ratio_from_one_run(tmp_path):
     (merged,) = results.merge(runs)
     assert values(merged.verdicts)["speed against gcsfs"] == (4, True)
     assert values(merged.verdicts)["time against released"] == (0.5, True)
-    assert "| 1.00 | 8.00 | 2.00 |" in publish.markdown(runs, [merged])
+    assert "| 1.00 | 2.00 | gcsfs 8.00 |" in publish.markdown(runs, [merged])
 
     failed = Result(STREAM, PLAIN, {"warmfs": Outcome(error="FAILED: wrong bytes")})
     (merged,) = results.merge([*runs, results.Run("3", {}, 1, [failed])])
     assert {verdict.met for verdict in merged.verdicts} == {None}
+
+
+def test_every_row_has_a_place_on_the_published_page():
+    assert sorted(group for groups in rows.TOPICS.values() for group in groups) == sorted(
+        rows.GROUPS
+    )
+    for name, setting in rows.HEADLINES:
+        assert setting in rows.BY_NAME[name].cases
