@@ -178,7 +178,7 @@ def test_workers_download_each_file_once(stores, tmp_path, scheme, method, epoch
 def test_a_forked_worker_does_not_copy_a_million_names():
     script = """
         import os, pickle, sys
-        from warmfs.torch._names import Names
+        from warmfs.torch._names import PackedNames
 
         assert "torch.distributed.checkpoint" not in sys.modules  # Workers would wait for it.
 
@@ -186,7 +186,7 @@ def test_a_forked_worker_does_not_copy_a_million_names():
             with open("/proc/self/smaps_rollup") as file:
                 return int(file.read().split("Private_Dirty:")[1].split()[0]) * 1024
 
-        names = Names(f"gs://bucket/train/n{n % 1000:08}/{n:08}.JPEG" for n in range(10**6))
+        names = PackedNames(f"gs://bucket/train/n{n % 1000:08}/{n:08}.JPEG" for n in range(10**6))
         if os.fork() == 0:
             before = private()
             print(sum(map(len, names)), private() - before, len(pickle.dumps(names)), flush=True)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["WarmFileSystem"]
 
-# All but the base class are here only for entry points to name.
+# Only `WarmFileSystem` is public. The others are here so that entry points can name them.
 _CLASSES = [
     "GCSTakeover",
     "S3Takeover",

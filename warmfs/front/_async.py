@@ -1,4 +1,4 @@
-"""fsspec's coroutines, each awaiting its synchronous twin on warmfs's own threads.
+"""fsspec's coroutines. Each runs the synchronous method of its name on warmfs's own threads.
 
 asyncio's default pool has a few threads per core, which would cap zarr at a handful of requests.
 There is no event loop of our own, so there is none to hang after a fork.
@@ -24,7 +24,7 @@ _pool = Pool("warmfs-async", 128)
 async def run_on_pool(call: Callable[[], Any]) -> Any:
     import asyncio
 
-    # `asyncio.wrap_future` does the same through a second future, which a small chunk notices.
+    # `asyncio.wrap_future` does the same through a second future, which slows small reads down.
     loop = asyncio.get_running_loop()
     future = loop.create_future()
 
@@ -45,7 +45,9 @@ async def run_on_pool(call: Callable[[], Any]) -> Any:
     return await future
 
 
-def twin(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+def awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+    """A coroutine method that runs the method `name` on the pool."""
+
     async def coroutine(self: BaseFileSystem, *args: Any, **kwargs: Any) -> Any:
         return await run_on_pool(partial(getattr(self, name), *args, **kwargs))
 
@@ -65,7 +67,7 @@ class AsyncFile:
         self._file = file
         self._position = file.tell() if file.readable() else None
         self._cancelled_write = False
-        self._in_use = threading.Lock()  # Perhaps by a call that was cancelled.
+        self._in_use = threading.Lock()  # A cancelled call may still be using the file.
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("closed", "mode", "path", "size"):
@@ -132,21 +134,26 @@ class AsyncFile:
         await run_on_pool(partial(self._file.__exit__, *exception))
 
 
-class AsyncFace(BaseFileSystem):
+class AsyncMethods(BaseFileSystem):
     async_impl = True
 
-    _cat, _cat_ranges = twin("cat"), twin("cat_ranges")
-    _info, _exists, _size, _sizes = twin("info"), twin("exists"), twin("size"), twin("sizes")
-    _isfile, _isdir, _du = twin("isfile"), twin("isdir"), twin("du")
-    _find, _glob, _expand_path = twin("find"), twin("glob"), twin("expand_path")
-    _pipe, _pipe_file, _touch = twin("pipe"), twin("pipe_file"), twin("touch")
-    _get, _get_file = twin("get"), twin("get_file")
-    _put, _put_file = twin("put"), twin("put_file")
-    _copy, _cp_file = twin("copy"), twin("cp_file")
-    _mv, _mv_file = twin("mv"), twin("mv_file")
-    _rm, _rm_file, _rmdir = twin("rm"), twin("rm_file"), twin("rmdir")
-    _mkdir, _makedirs = twin("mkdir"), twin("makedirs")
-    _ls = twin("ls")
+    _cat, _cat_ranges = awaitable("cat"), awaitable("cat_ranges")
+    _info, _exists, _size, _sizes = (
+        awaitable("info"),
+        awaitable("exists"),
+        awaitable("size"),
+        awaitable("sizes"),
+    )
+    _isfile, _isdir, _du = awaitable("isfile"), awaitable("isdir"), awaitable("du")
+    _find, _glob, _expand_path = awaitable("find"), awaitable("glob"), awaitable("expand_path")
+    _pipe, _pipe_file, _touch = awaitable("pipe"), awaitable("pipe_file"), awaitable("touch")
+    _get, _get_file = awaitable("get"), awaitable("get_file")
+    _put, _put_file = awaitable("put"), awaitable("put_file")
+    _copy, _cp_file = awaitable("copy"), awaitable("cp_file")
+    _mv, _mv_file = awaitable("mv"), awaitable("mv_file")
+    _rm, _rm_file, _rmdir = awaitable("rm"), awaitable("rm_file"), awaitable("rmdir")
+    _mkdir, _makedirs = awaitable("mkdir"), awaitable("makedirs")
+    _ls = awaitable("ls")
 
     async def _walk(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         steps = self.walk(*args, **kwargs)
@@ -164,6 +171,7 @@ class AsyncFace(BaseFileSystem):
         return data
 
     async def open_async(self, path: Any, mode: str = "rb", **kwargs: Any) -> AsyncFile:
+        """Open a binary file whose `read`, `write` and `close` are coroutines."""
         if "b" not in mode:
             raise ValueError(f"an asynchronous file is binary, so the mode cannot be {mode!r}")
         return AsyncFile(await run_on_pool(partial(self.open, path, mode, **kwargs)))

@@ -1,4 +1,4 @@
-"""A handle for fsspec's `blockcache::`, which plants a cache of its own in the file it opens."""
+"""A handle for fsspec's `blockcache::`, which sets the `cache` of each file that it opens."""
 
 from collections.abc import Mapping
 from typing import Any

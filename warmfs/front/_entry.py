@@ -4,19 +4,29 @@
     storage = storage_of(fs)
     storage.names.expand(storage.locate(url), recursive=True)
 
-Storage options are parsed, and instances cached, by the fsspec filesystems, which is why the way
-leads through one. Hold on to the filesystem where something has to be pickled: a `Storage` cannot
-be. `checkpoint`, `gfile` and `cli` import no other private module of this package.
+The way leads through an fsspec filesystem, since those parse the storage options and cache the
+instances. Hold on to the filesystem where something has to be pickled: a `Storage` cannot be. The
+packages above `front` import none of its other private modules.
 """
 
 from warmfs._core.read.version import Version
 from warmfs._core.storage import Storage
 from warmfs.front._reader import ReadFile
-from warmfs.front._schemes import WarmFileSystem, class_for, filesystem, options_from_url, resolve
+from warmfs.front._resolver import Resolver
+from warmfs.front._schemes import (
+    URL_SCHEME,
+    WarmFileSystem,
+    class_for,
+    filesystem,
+    options_from_url,
+    resolve,
+)
 from warmfs.plugins._registry import registry
 
 __all__ = [
+    "URL_SCHEME",
     "ReadFile",
+    "Resolver",
     "WarmFileSystem",
     "canonical_scheme",
     "filesystem",

@@ -1,4 +1,4 @@
-"""Telling warmfs what will be read: `prefetch`, and an iterator over many files."""
+"""Reading files that are known in advance: `prefetch`, and an iterator over many files."""
 
 import math
 import os
@@ -23,7 +23,7 @@ from warmfs.cache._policies.admission import FIRST_USE_SHARE
 from warmfs.cache._shared import PREFETCH_SHARE, footprint, most_within
 from warmfs.cache._source import Range, Retention
 from warmfs.cache._stream import Stream
-from warmfs.front import _schemes
+from warmfs.front._resolver import Resolver
 
 Url = str | os.PathLike[str]
 U = TypeVar("U", bound=Url)
@@ -38,34 +38,25 @@ _WHOLE = (None, None)
 
 _coordinators = Pool("warmfs-prefetch", 8)
 _openers = Pool("warmfs-prefetch-open", _FILES_IN_FLIGHT)
-# Each of these keeps a window of requests going, so a few fill the link, in the order given.
+# Each of these keeps a window of requests going, so a few fill the network. With more, the first
+# files would finish no sooner than the last.
 _warmers = Pool("warmfs-prefetch-read", 8)
 _readers = Pool("warmfs-iterate", 128)
 
 
-class _Resolver:
-    """One filesystem for each store. fsspec would make another for each of our threads."""
-
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        self._options = options
-        self._known: dict[str, _schemes.WarmFileSystem] = {}
-
-    def __call__(self, url: Url) -> _File:
-        text = os.fspath(url)
-        scheme, separator, _ = text.partition("://")
-        key = f"{scheme}{_schemes.options_from_url(text) or ''}" if separator else ""
-        if (fs := self._known.get(key)) is None:
-            fs = self._known.setdefault(key, _schemes.resolve(text, self._options)[0])
-        return fs._store, *fs._locate(text)
+def _file_at(resolver: Resolver, url: Url) -> _File:
+    text = os.fspath(url)
+    fs = resolver.filesystem(text)
+    return fs._store, *fs._location(text)[:2]
 
 
 class Prefetch:
-    """A prefetch that is under way. `await` it, `wait` for it, `cancel` it, or forget it."""
+    """What `prefetch` returns. `await` it, `wait` for it, `cancel` it, or just drop it."""
 
     def __init__(self, targets: Iterable[Target], options: Mapping[str, Any] | None) -> None:
-        self._resolve = _Resolver(options)
+        self._resolver = Resolver(options)
         self._endings: list[bool] = []
-        """Whether it was cancelled. If that races with its completion, the first entry counts."""
+        """True for each cancellation, and False for its completion. The first entry counts."""
         self._ended = Latch()
         self._awaiting: list[Callable[[], object]] = []
         self._depth = calls.depth
@@ -81,9 +72,11 @@ class Prefetch:
         return self._cached
 
     def wait(self, timeout: float | None = None) -> int:
-        """Return `bytes_cached` once all is done.
+        """Wait until the prefetch has ended, and return `bytes_cached`.
 
-        Raises `TimeoutError`, `CancelledError`, or the error of the first file that failed.
+        Raises `TimeoutError` after `timeout` seconds, `concurrent.futures.CancelledError` if it was
+        cancelled, or the error of the first file that failed. One file's failure does not stop the
+        others.
         """
         if not self._endings:
             if self._pid != os.getpid():
@@ -102,6 +95,7 @@ class Prefetch:
         return self._cached
 
     def done(self) -> bool:
+        """Whether it has finished or was cancelled. It does not go on in a forked child."""
         return bool(self._endings) or self._pid != os.getpid()
 
     def cancel(self) -> bool:
@@ -149,11 +143,12 @@ class Prefetch:
         self._end(cancelled=False)
 
     def _within_budget(self, targets: Iterable[Target]) -> Iterator[Range]:
-        # More would only push out the first files, which are the ones needed first.
+        # It stops at a budget, since more would evict the first files, which are needed first.
         settings, shared = runtime.caches.settings, runtime.caches.blocks.shared
         block = settings.block_size
         room = int(settings.max_bytes * (PREFETCH_SHARE if shared else FIRST_USE_SHARE))
-        # Opening brings a file's first block, which has to fit beside the budget's share.
+        # Opening a file fetches its first block. Those of the files that are opened ahead must fit
+        # in the rest of the cache.
         ahead = (settings.max_bytes - room) // max(block, 1)
         with closing(_openers.map(self._open, targets, min(ahead, _FILES_IN_FLIGHT))) as opened:
             for version, start, stop, *_ in filter(None, opened):
@@ -168,8 +163,8 @@ class Prefetch:
     def _open(self, target: Target) -> Range | None:
         url, start, end = target if isinstance(target, tuple) else (target, None, None)
         try:
-            store, path, revision = self._resolve(url)
-            # A re-entered call passes the cache by, so it has nothing to bring there.
+            store, path, revision = _file_at(self._resolver, url)
+            # A re-entered call bypasses the cache, so it cannot prefetch.
             if self._endings or self._depth or not store.blocks.enabled:
                 return None
             first = None if (start or 0) < 0 else (start or 0) + 1
@@ -202,8 +197,9 @@ def prefetch(
 ) -> Prefetch:
     """Start bringing files into the cache, in order, and return at once.
 
-    Each item is a URL, or `(url, start, end)` for a slice. Reads go ahead of it. It stops at three
-    quarters of `max_bytes`.
+    `urls` is one item or an iterable of them. An item is a URL, or `(url, start, end)` for a slice.
+    Ordinary reads have priority over it. It stops when it has filled three quarters of `max_bytes`,
+    since more would evict its first files. Errors are raised only by `Prefetch.wait` and `await`.
     """
     is_range = (
         isinstance(urls, tuple)
@@ -227,8 +223,7 @@ def iter_files(
     if in_flight < 1:
         raise ValueError(f"in_flight must be at least 1, got {in_flight}")
 
-    resolve_url = _Resolver(storage_options)
-
+    resolver = Resolver(storage_options)
     batcher: Batcher[bytes | None] = Batcher(_readers, in_flight)
     # The files that are being read, for the results of `map` to be paired with.
     taken: deque[U] = deque()
@@ -236,7 +231,7 @@ def iter_files(
     def locate(url: U) -> _File | Exception:
         taken.append(url)
         try:
-            return resolve_url(url)
+            return _file_at(resolver, url)
         except Exception as error:
             return error
 
@@ -255,6 +250,8 @@ def iter_files(
         with closing(_readers.map(read_if_small, map(locate, urls), in_flight, offer)) as files:
             for content in files:
                 url = taken.popleft()
-                yield url, read_slice(*resolve_url(url), _WHOLE) if content is None else content
+                if content is None:
+                    content = read_slice(*_file_at(resolver, url), _WHOLE)
+                yield url, content
 
     return iterate()

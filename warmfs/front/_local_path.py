@@ -19,10 +19,12 @@ from warmfs.front._schemes import filesystem, resolve
 def local_path(
     url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
 ) -> Iterator[str]:
-    """The path of a read-only copy of a file or a folder, which is removed afterwards.
+    """A context manager that gives the path of a temporary, read-only copy of a file or a folder.
 
-    It lies in the temporary folder, under the name that it has in the store. With the shared tier,
+    Use it for libraries that need a real file. The copy lies in the temporary folder, under the
+    name that it has in the store, and is removed when the block ends. With the shared tier,
     processes that ask for the same version share one copy. A local path is given back as it is.
+
     Raises `FileChangedError` if a file is replaced during the download.
     """
     storage = resolve(url, storage_options)[0]._storage
@@ -50,7 +52,7 @@ def local_path(
 
 
 def _versions(storage: Storage, source: Location) -> list[tuple[str, int, str]]:
-    """Those of every file that the store has there now."""
+    """The path, size and version of every file at or below `source`, as of now."""
     storage.store.forget(source.path, source.revision)
     stats = [storage.names.info(source.path, source.revision, slash=source.slash)]
     if stats[0].is_dir:

@@ -28,7 +28,7 @@ def export_metrics(meter_provider: "MeterProvider | None" = None, *, job: bool =
     served: set[str] = set()
 
     def snapshot(name: str) -> Stats:
-        """One for each collection, which has begun anew when a name is asked for again."""
+        """The stats of this collection. A name that is asked for again starts a new collection."""
         nonlocal latest
         if latest is None or name in served:
             latest = stats(job=job)

@@ -23,7 +23,7 @@ class Reading(BaseFileSystem):
     def cat_file(
         self, path: Any, start: Any = None, end: int | None = None, *more: Any, **kwargs: Any
     ) -> bytes:
-        """`content[start:end]`, of one version."""
+        """A file's content, or the slice `content[start:end]`, all from one version of it."""
         if more or type(start) is str:  # In s3fs's order, a version comes before the range.
             given = (start, end, *more) if more or end is not None else (start,)
             return self.cat_file(path, **name_arguments("cat_file", _S3FS_ORDER, given, kwargs))
@@ -86,8 +86,11 @@ class Reading(BaseFileSystem):
         on_error: str = "return",
         **kwargs: Any,
     ) -> list[Any]:
-        """Each `content[start:end]`. Those of one file are of one version, and neighbours share
-        a request whatever `max_gap` says."""
+        """`content[start:end]` for each path, start and end.
+
+        The ranges of one file all come from one version of it. Neighbouring ranges share a request,
+        whatever `max_gap` says.
+        """
         _check_on_error(on_error, "raise", "return")
         check_call_options(kwargs)
         if isinstance(paths, str):

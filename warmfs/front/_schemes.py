@@ -12,7 +12,7 @@ from warmfs.front._compat.s3fs import S3fsMethods
 from warmfs.plugins import Backend, Capability
 from warmfs.plugins._registry import registry
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+URL_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # Hugging Face datasets gives these options of aiohttp to whatever holds a compressed file.
 _AIOHTTP_OPTIONS = ("requote_redirect_url", "trust_env")
 
@@ -20,7 +20,17 @@ _AIOHTTP_OPTIONS = ("requote_redirect_url", "trust_env")
 class WarmFileSystem(CommonMethods):
     """An fsspec filesystem that reads through the process's caches. Threads may share it.
 
-    It holds no cache of its own, so making or unpickling one is cheap.
+    Get one from `warmfs.filesystem`, or from fsspec with a scheme such as `warmgs`. It holds no
+    cache of its own, so making or unpickling one is cheap.
+
+    These storage options work for every store:
+
+    - `cache=False` bypasses the caches.
+    - `cache_timeout` is this filesystem's `stat_max_age`: its staleness in seconds. `math.inf`
+      declares its files immutable.
+    - `listings_expiry_time` is the same for listings, and `use_listings_cache=False` makes it 0.
+    - `timeout` is how many seconds an operation may go on failing or stay silent.
+    - `version_aware=True` lets a path name a kept version of a file.
     """
 
     def _make_backend(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
@@ -44,7 +54,7 @@ class WarmFileSystem(CommonMethods):
         self, target: Any, options: Mapping[str, Any] | None
     ) -> "WarmFileSystem":
         first = target[0] if isinstance(target, list | tuple) and target else target
-        match = _URL.match(first) if isinstance(first, str) else None
+        match = URL_SCHEME.match(first) if isinstance(first, str) else None
         if match is None or match[1] in self.protocol or self._serves(match[1]):
             return self if options is None else type(self)(**options)
         return resolve(match.string, options)[0]
@@ -103,7 +113,11 @@ def class_for(scheme: str) -> type[WarmFileSystem]:
 
 
 def filesystem(protocol: str, **storage_options: Any) -> WarmFileSystem:
-    """The fsspec filesystem for a scheme such as "gs", "s3" or "file"."""
+    """The fsspec filesystem for a scheme such as "gs", "s3" or "file".
+
+    The keywords are its storage options: those that `WarmFileSystem` lists, and the store's own,
+    such as credentials. Raises `PluginError` if no plugin serves the scheme.
+    """
     made: WarmFileSystem = class_for(protocol)(**storage_options)
     return made
 
@@ -113,7 +127,7 @@ def resolve(
 ) -> tuple[WarmFileSystem, str]:
     """The filesystem and the path for a URL or a local path."""
     text = os.fspath(url)
-    match = _URL.match(text)
+    match = URL_SCHEME.match(text)
     cls = class_for(match[1] if match else "file")
     fs = cls(**{**cls._options_from_url(text), **(storage_options or {})})
     return fs, fs._storage.normalize(text)
@@ -121,16 +135,20 @@ def resolve(
 
 def options_from_url(url: str) -> dict[str, Any]:
     """The storage options that a URL implies, such as the account in its host name."""
-    match = _URL.match(url)
+    match = URL_SCHEME.match(url)
     return class_for(match[1])._options_from_url(url) if match else {}
 
 
 def open(url: str | os.PathLike[str], mode: str = "rb", **options: Any) -> Any:
     """Open a URL or a local path, and return the file itself.
 
-    `encoding`, `errors`, `newline`, `compression`, `autocommit`, `if_version`, `content_type` and
-    `metadata` are for the file. The other keywords are storage options, which may also come in a
-    mapping named `storage_options`.
+    `mode` is "r" to read, "w" to write, "x" to create or "a" to append, with "b" for bytes. A
+    reader sees one version of the file. What is written appears when the file is closed, whole or
+    not at all.
+
+    The keywords `encoding`, `errors`, `newline`, `compression`, `autocommit`, `if_version`,
+    `content_type` and `metadata` are for the file. The others are storage options, which may also
+    come in a mapping named `storage_options`.
     """
     options = {**(options.pop("storage_options", None) or {}), **options}
     names = ("encoding", "errors", "newline", "compression", "autocommit", "if_version")

@@ -18,12 +18,15 @@ from warmfs.plugins import Capability
 
 @translated
 def mkdir(path: Path) -> None:
-    """Create a directory, unless its name is taken. Only a real directory needs its parent."""
+    """Create a directory, and do nothing if its name is taken.
+
+    Its parent must exist, except on an object store.
+    """
     if not text(path):
         return
     place = locate(path)
     if not place.has_directories:
-        _mark(place)
+        _make_marker(place)
         return
     with suppress(FileExistsError):
         changes.mkdir(place.storage.visible, place.path, parents=False)
@@ -42,10 +45,10 @@ def makedirs(path: Path) -> None:
     if found and not found.is_dir:
         raise os_error(errno.ENOTDIR, text(path))
     if not found and not place.has_directories:
-        _mark(place)
+        _make_marker(place)
 
 
-def _mark(place: Located) -> None:
+def _make_marker(place: Located) -> None:
     """Store a marker, so that an empty directory of objects exists, if the store has them."""
     store = place.storage.store
     store.require(Capability.WRITE, "creating directories")
@@ -82,10 +85,13 @@ def rmtree(path: Path) -> None:
 
 @translated
 def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
-    """Copy a file to exactly `dst`, in any store. It appears whole or not at all."""
+    """Copy a file to exactly `dst`, which may be in another store. It appears whole or not at all.
+
+    Raises `AlreadyExistsError` if `dst` exists, unless `overwrite` is true.
+    """
     source, target = locate(src), locate(dst)
     existing = None
-    with suppress(PermissionError):  # One who may only create objects can still upload.
+    with suppress(PermissionError):  # A caller who may only create objects can still upload.
         existing = target.find(fresh=True, stored=True)
     if existing and not overwrite:
         raise os_error(errno.EEXIST, text(dst))
@@ -102,13 +108,17 @@ def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
 
 
 def _require_parent(place: Located) -> None:
-    """A transfer would create the directories that are missing."""
+    """Raise if the parent directory is missing, which a transfer would silently create."""
     if place.has_directories:
         place.storage.names.info(parent(place.path) or place.storage.root, slash=True)
 
 
 def _copy_permissions(source: str, target: str) -> None:
-    """Less the umask, which the new file shows: reading that directly would race with threads."""
+    """Copy a file's permissions, less the umask.
+
+    The new file's mode shows the umask. `os.umask` can only read it by setting it, which would race
+    with other threads.
+    """
     with suppress(OSError):  # Some mounts have no permissions.
         allowed = os.stat(target).st_mode & 0o666
         os.chmod(target, os.stat(source).st_mode & (allowed | (allowed & 0o444) >> 2))
@@ -118,7 +128,8 @@ def _copy_permissions(source: str, target: str) -> None:
 def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     """Give a file or a directory the name `dst`, within one store.
 
-    An object store that cannot move it copies everything, and only then removes the sources.
+    Raises `AlreadyExistsError` if `dst` exists, unless `overwrite` is true. An object store that
+    cannot rename copies everything, and only then removes the sources.
     """
     source, target = locate(src), locate(dst)
     store = source.storage.store
@@ -127,7 +138,7 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     existing = target.find(fresh=True, stored=True)
     if existing and not overwrite:
         raise os_error(errno.EEXIST, text(dst))
-    _require_parent(source)  # The order in which rename(2) finds fault.
+    _require_parent(source)  # In this order, the first error is the one that rename(2) gives.
     _require_parent(target)
     if source.is_local:
         changes.rename(store, source.path, target.path)

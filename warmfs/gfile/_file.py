@@ -1,4 +1,4 @@
-"""`GFile`."""
+"""`GFile`, TensorFlow's file object."""
 
 import errno
 import io
@@ -22,11 +22,14 @@ _MODES = ("r", "w", "a", "r+", "w+", "a+")
 
 
 class GFile:
-    """A file that opens at its first use. Text is UTF-8, and positions count bytes.
+    """A file at a URL or a local path, which is opened at its first use.
 
-    A reader gets one version of the file. What is written appears at a clean `close`, whole, and
-    at no other time. In the "+" modes every write goes to the end, "r+" and "w+" replace the
-    content, and reads keep their own position. One thread at a time may use it.
+    `mode` is "r", "w", "a", "r+", "w+" or "a+", with "b" for bytes. Text is UTF-8, and positions
+    count bytes. One thread at a time may use the file.
+
+    A reader gets one version of the file. What is written appears at a clean `close`, whole, and at
+    no other time. In the "+" modes every write goes to the end, "r+" and "w+" replace the content,
+    and reads keep their own position.
     """
 
     __module__ = "warmfs.gfile"
@@ -42,30 +45,35 @@ class GFile:
         self._writer: WriteFile | None = None
         self._draft: Draft | None = None
         self._closed = False
-        self._made_under = None if self._kind == "r" else unclean_caller()
-        self._user: int | None = None  # The thread that is writing or closing.
+        self._opened_under = None if self._kind == "r" else unclean_caller()
+        self._busy_thread: int | None = None  # The thread that is writing or closing.
 
     @property
     def name(self) -> Any:
+        """The path, as it was given."""
         return self._name
 
     @property
     def mode(self) -> str:
+        """The mode, as it was given."""
         return self._mode
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called, or the `with` block has ended."""
         return self._closed
 
     def seekable(self) -> bool:
+        """Always true, as in TensorFlow, though `seek` needs a mode that reads."""
         return True
 
     def fileno(self) -> int:
+        """Raises `io.UnsupportedOperation`: there is no file descriptor."""
         raise io.UnsupportedOperation("a GFile has no file descriptor")
 
     @translated
     def size(self) -> int:
-        """In bytes: of the version being read, or of what `close` would publish."""
+        """The size in bytes of the version being read, or of what `close` would publish."""
         if self._writer:
             return self._writer.tell()
         return self._end() if self._reader else stat(self._name).length
@@ -88,6 +96,7 @@ class GFile:
         return line[:-2].decode() + "\n" if line.endswith(b"\r\n") else line.decode()
 
     def readlines(self) -> list[Any]:
+        """The remaining lines, each as `readline` gives it."""
         return list(self)
 
     @translated
@@ -116,9 +125,9 @@ class GFile:
 
     @translated
     def write(self, file_content: Any) -> None:
-        """Add text or bytes, in either kind of mode."""
+        """Append `file_content`, which may be text or bytes whatever the mode."""
         data = file_content.encode() if isinstance(file_content, str) else memoryview(file_content)
-        self._uninterrupted(self._write, data)
+        self._refusing_reentry(self._write, data)
 
     def flush(self) -> None:
         """Does nothing: only `close` publishes."""
@@ -126,7 +135,7 @@ class GFile:
     @translated
     def close(self) -> None:
         """Publish what was written. In "w" and "a", a file that was never written is created."""
-        self._uninterrupted(self._close)
+        self._refusing_reentry(self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -135,7 +144,7 @@ class GFile:
         if kind is None:
             self.close()
         else:
-            self._uninterrupted(self._discard)
+            self._refusing_reentry(self._discard)
 
     def __iter__(self) -> Self:
         return self
@@ -150,15 +159,15 @@ class GFile:
     def __repr__(self) -> str:
         return f"GFile({self._name!r}, {self._mode!r})"
 
-    def _uninterrupted(self, step: Callable[..., None], *arguments: object) -> None:
-        """Run `step`, unless a signal handler or a finaliser calls from the middle of another."""
-        if self._user == threading.get_ident():
+    def _refusing_reentry(self, step: Callable[..., None], *arguments: object) -> None:
+        """Run `step`. Raises if a signal handler or a finaliser has interrupted another step."""
+        if self._busy_thread == threading.get_ident():
             raise reentrant_call(text(self._name))
         try:
-            self._user = threading.get_ident()
+            self._busy_thread = threading.get_ident()
             step(*arguments)
         finally:
-            self._user = None
+            self._busy_thread = None
 
     def _write(self, data: bytes | memoryview) -> None:
         (self._writer or self._open_writer()).write(data)
@@ -207,9 +216,12 @@ class GFile:
                 base = self._stored()
         storage = place.storage
         request = storage.write_request(place.path, APPEND if "a" in self._kind else OVERWRITE)
-        # A wrapper may make the first write while an exception unwinds, which must not count as
-        # a handler that opens a file on purpose.
-        writer = self._writer = storage.open_writer(request, opened_under=lambda: self._made_under)
+        # Whether `close` publishes is judged by the exception that was being handled when this
+        # `GFile` was made. A wrapper may make the first write while a later one unwinds, and that
+        # must not count as a handler that opens a file on purpose.
+        writer = self._writer = storage.open_writer(
+            request, opened_under=lambda: self._opened_under
+        )
         if self._readable:
             stored, self._draft = self._reader, Draft(base)
             self._reader = io.BufferedReader(self._draft)
@@ -237,7 +249,7 @@ class GFile:
     def _release(self) -> None:
         if self._reader:
             self._reader.close()
-        self._reader = self._writer = self._draft = self._made_under = None
+        self._reader = self._writer = self._draft = self._opened_under = None
         self._closed = True
 
     def _wrong_direction(self, action: str) -> errors.OpError:

@@ -97,7 +97,8 @@ def compile_name(pattern: str) -> re.Pattern[str]:
         else:
             runs[-1] += {"?": ".", "\\": "(?!)"}.get(token[0]) or re.escape(token[0][-1])
     first, *rest = runs
-    # Each run between two stars may take its first chance, which keeps the matching linear.
+    # Each run between two stars takes its earliest match, with no backtracking. That loses no
+    # match, and keeps the time linear.
     middle = "".join(f"(?>.*?{run})" for run in rest[:-1])
     return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.S)
 

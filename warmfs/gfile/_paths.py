@@ -3,18 +3,15 @@
 import errno
 import os
 import posixpath
-import re
 from typing import NamedTuple
 
 from warmfs._core.storage import Storage
 from warmfs._core.tree.paths import Location
 from warmfs.errors import not_found
-from warmfs.front._entry import WarmFileSystem, filesystem, options_from_url, storage_of
+from warmfs.front._entry import URL_SCHEME, WarmFileSystem, filesystem, options_from_url, storage_of
 from warmfs.plugins import FileStat
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 class Located(NamedTuple):
@@ -75,7 +72,7 @@ def text(path: Path) -> str:
 def locate(path: Path) -> Located:
     """As in TensorFlow, a local path is cleaned by its spelling alone, and "~" is just a name."""
     name = text(path)
-    match = URL.match(name)
+    match = URL_SCHEME.match(name)
     fs = filesystem(match[1] if match else "file", **options_from_url(name))
     storage = storage_of(fs)
     if storage.has_os_paths:

@@ -13,25 +13,30 @@ from warmfs.plugins import FileStat
 
 
 class FileStatistics(NamedTuple):
+    """What `stat` returns."""
+
     length: int
+    """The size in bytes."""
     mtime_nsec: int
-    """0 where the store keeps no time, as for a directory of objects."""
+    """The modification time, in nanoseconds since 1970. 0 where the store keeps none."""
     is_directory: bool
+    """Whether the path names a directory."""
 
 
 @translated
 def exists(path: Path) -> bool:
-    """False only if the store says so: any other failure raises."""
+    """Whether a file or a directory is there. A failure to find out raises, and is never False."""
     return bool(text(path)) and locate(path).find() is not None
 
 
 @translated
 def isdir(path: Path) -> bool:
-    """False only if the store says so: any other failure raises."""
+    """Whether a directory is there. A failure to find out raises, and is never False."""
     if not text(path):
         return False
     place = locate(path)
-    found = place.find()  # Which is cached, unlike the search for a directory that a file hides.
+    # This answer is cached, unlike the search for a directory that a file of its name hides.
+    found = place.find()
     if found and not found.is_dir and not place.has_directories:
         found = place.find(directory=True)
     return found is not None and found.is_dir
@@ -39,6 +44,7 @@ def isdir(path: Path) -> bool:
 
 @translated
 def stat(path: Path) -> FileStatistics:
+    """The size, modification time and kind of a path. Raises `NotFoundError` if it is missing."""
     place = locate(path)
     found = place.stat()
     if found.partial and found.mtime_ns is None and not found.is_dir:

@@ -45,11 +45,11 @@ def make(kind: type[OpError], message: str, also: type[Exception] = OSError) -> 
         sys.modules.get("tensorflow.python.framework.errors_impl"), kind.__name__, None
     )
     bases: tuple[Any, ...] = (kind, also, theirs if isinstance(theirs, type) else OSError)
-    return _blend(*bases)(None, None, message)
+    return _combined_class(*bases)(None, None, message)
 
 
 @cache
-def _blend(kind: Any, also: Any, theirs: Any) -> type[OpError]:
+def _combined_class(kind: Any, also: Any, theirs: Any) -> type[OpError]:
     more = tuple(base for base in (also, theirs) if not issubclass(kind, base))
 
     def reduce(self: OpError) -> tuple[Any, ...]:
@@ -68,15 +68,15 @@ def translate(error: OSError | ValueError) -> OpError:
         (row for row in _BY_CLASS if isinstance(cause, row[0])),
         (OSError, _BY_NUMBER.get(number, errors.UnknownError)),
     )
-    return _like(error, make(kind, str(error), also), number)
+    return _with_os_fields(error, make(kind, str(error), also), number)
 
 
 def recast(error: OSError, kind: type[OpError]) -> OpError:
-    """`error` as another class than it would get."""
-    return _like(error, make(kind, str(error)), error.errno)
+    """As `translate`, to the class `kind` instead of the usual one."""
+    return _with_os_fields(error, make(kind, str(error)), error.errno)
 
 
-def _like(old: Exception, new: OpError, number: int | None) -> OpError:
+def _with_os_fields(old: Exception, new: OpError, number: int | None) -> OpError:
     new.errno = number
     new.strerror, new.filename = getattr(old, "strerror", None), getattr(old, "filename", None)
     return new

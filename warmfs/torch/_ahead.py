@@ -22,7 +22,7 @@ WHOLE: Bounds = (None, None)
 
 # This covers a round trip of 50 ms at over a gigabyte a second.
 _MAX_BYTES = 64 * MIB
-# Until a size is known.
+# How many files are fetched ahead until the size of one is known.
 _FIRST_FILES = 8
 
 _log = logging.getLogger("warmfs.requests")
@@ -33,7 +33,7 @@ class Lookahead:
     """Fetches for one reader, and tells it how many files to stay ahead by."""
 
     def __init__(self, most_files: int, readers: int = 1) -> None:
-        """`readers` is how many of these may be at work in one shared tier."""
+        """`readers` is how many such readers may share the room in the shared tier."""
         caches = runtime.caches
         # A full cache has only its unprotected part left for files that pass through.
         room = int(caches.settings.max_bytes * (1 - PROTECTED_SHARE))

@@ -53,15 +53,18 @@ class StorageReader(dcp.StorageReader):
         self.reset(os.fspath(url) or ".")
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """Prepare for another load, from `checkpoint_id` if that is given. torch calls this."""
         if checkpoint_id:
             self.checkpoint_id = os.fspath(checkpoint_id)
         self._files = Files(self.checkpoint_id, self._options)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        """Whether a plugin serves this URL's scheme."""
         return can_serve(checkpoint_id)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """The checkpoint's `Metadata`, which lists its tensors, as it is in the store now."""
         self.reset()  # Each load starts from the files as they are now.
         url = posixpath.join(self._files.url, metadata_name(kwargs.get("rank")))
         try:
@@ -75,15 +78,17 @@ class StorageReader(dcp.StorageReader):
     def set_up_storage_reader(
         self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
+        """Remember the metadata of this load. torch calls this."""
         self._metadata = metadata
 
     def prepare_local_plan(self, plan: Any) -> Any:
+        """Note in the plan which version of the metadata this rank has read. torch calls this."""
         files = self._files
         saves = {url: files.open(url).version for url in files.opened() if "://" in url}
         return dataclasses.replace(plan, storage_data=saves)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Refuses ranks that have read the metadata of different saves."""
+        """Raise `FileChangedError` if the ranks have read different saves. torch calls this."""
         seen: dict[str, str] = {}
         for url, version in (pair for plan in plans for pair in plan.storage_data.items()):
             if seen.setdefault(url, version) != version:
@@ -91,6 +96,7 @@ class StorageReader(dcp.StorageReader):
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
+        """Download this rank's part of the checkpoint into its tensors. torch calls this."""
         items: dict[_Record, list[Any]] = defaultdict(list)
         for item in plan.items:
             items[self._record_of(item)].append(item)
@@ -105,7 +111,7 @@ class StorageReader(dcp.StorageReader):
         return done(None)
 
     def _partly_wanted(self, items: Mapping[_Record, list[Any]]) -> list[_Record]:
-        """The records of which other ranks want much, since the sharding has changed."""
+        """The records of which this rank wants only a part, since the sharding has changed."""
 
         def size(item: Any) -> int:
             stored = self._metadata.state_dict_metadata[item.storage_index.fqn]

@@ -43,6 +43,7 @@ class StorageWriter(dcp.StorageWriter):
         self.reset(os.fspath(url) or ".")
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """Prepare for another save, to `checkpoint_id` if that is given. torch calls this."""
         if checkpoint_id:
             self.checkpoint_id = os.fspath(checkpoint_id)
             self._folder = Folder(checkpoint_id, self._options)
@@ -50,19 +51,26 @@ class StorageWriter(dcp.StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        """Whether a plugin serves this URL's scheme."""
         return can_serve(checkpoint_id)
 
     def storage_meta(self) -> Any:
+        """The URL and a unique id of this save, for its metadata. torch calls this."""
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self._save_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Note whether this rank writes metadata of its own. torch calls this."""
         self._own_rank = None if kwargs.get("use_collectives", True) else kwargs.get("rank")
 
     def prepare_local_plan(self, plan: Any) -> Any:
+        """Return the plan unchanged. torch calls this."""
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Runs on the rank that will write the metadata, before any rank writes data."""
+        """Note which checkpoint this save replaces.
+
+        torch calls this on the rank that will write the metadata, before any rank writes data.
+        """
         version, files = self._folder.version(metadata_name(self._own_rank)), []
         if self._own_rank is None:
             pattern = rf"\d+(_(\d+|{TOKEN})\.distcp|\.metadata)"
@@ -80,6 +88,7 @@ class StorageWriter(dcp.StorageWriter):
         return [dataclasses.replace(plan, storage_data=rank) for rank, plan in ranks]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
+        """Write this rank's tensors to a file with a new name. torch calls this."""
         # The name is made here, since a planner may cache a plan and use it for several saves.
         name, results = f"__{plan.storage_data}_{new_token()}.distcp", []
 
@@ -95,6 +104,7 @@ class StorageWriter(dcp.StorageWriter):
         return done(results)
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        """Publish the save by writing its metadata, and delete the old files. torch calls this."""
         metadata.version = _FORMAT_VERSION
         metadata.storage_data = {r.index: r.storage_data for rank in results for r in rank}
         metadata.storage_meta = self.storage_meta()

@@ -10,7 +10,10 @@ State = dict[str, Any]
 
 
 def seeded(*parts: object) -> random.Random:
-    """The same in every process. Unlike with `seed + epoch`, no two seeds share an epoch."""
+    """A generator that is the same in every process.
+
+    With `seed + epoch`, seed 1 in epoch 0 would repeat seed 0 in epoch 1. This does not.
+    """
     return random.Random(" ".join(map(str, parts)))
 
 
@@ -27,7 +30,7 @@ def check_state(owner: str, state: Mapping[str, Any], current: State) -> None:
 
 
 def resumes(owner: str, state: State, epoch: int, finished: bool) -> bool:
-    """Whether a loaded state applies to this epoch. `set_epoch` has the last word."""
+    """Whether a loaded state applies to this epoch. If not, the one from `set_epoch` wins."""
     if state["epoch"] != epoch and not finished:
         warnings.warn(
             f"the {owner}'s state is from epoch {state['epoch']}, but set_epoch chose {epoch}, "
@@ -38,7 +41,8 @@ def resumes(owner: str, state: State, epoch: int, finished: bool) -> bool:
 
 
 def warn_of_repeat(owner: str) -> None:
-    # Counting the passes here would put the ranks out of step, once one made a pass of its own.
+    # The epoch is not advanced automatically: one extra pass on one rank, such as a validation,
+    # would put the ranks out of step.
     warnings.warn(
         f"the {owner} repeats its order: call its set_epoch(epoch) before each epoch", stacklevel=3
     )

@@ -10,9 +10,9 @@ from warmfs._core.read.batch import Batcher
 from warmfs._core.read.slices import read_slice
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool, Task
-from warmfs.torch._files import File, Files, Options, Url, shown
+from warmfs.torch._files import File, FileList, Options, Url, shown
 
-# With a few workers, this is about what one machine's link and cores can take.
+# With a few workers, this is about what one machine's network and cores can take.
 _IN_FLIGHT = 128
 
 _readers = Pool("warmfs-dataset", _IN_FLIGHT)
@@ -26,11 +26,14 @@ class Sample(NamedTuple):
 
 
 class FileDataset(Dataset[Any]):
-    """The files of a folder (at any depth), a pattern or a list of URLs, sorted by URL.
+    """A map-style dataset with one sample in each file, sorted by URL.
 
-    An item is a sample with `.url` and `.data`, or what `transform` makes of that. The source is
-    listed once, here. The files of a `DataLoader`'s batch are fetched in parallel. An error from
-    the store or from `transform` keeps its type, and gets a note that names the file.
+    `source` is a folder, whose files count at any depth, a glob pattern, or a list of URLs. It is
+    listed once, when the dataset is made. An item is a named tuple with `.url` and `.data`, or what
+    `transform` makes of that.
+
+    The files of a `DataLoader`'s batch are fetched in parallel. An error from the store or from
+    `transform` keeps its type, and gets a note that names the file.
     """
 
     def __init__(
@@ -43,7 +46,7 @@ class FileDataset(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {type(transform).__name__}")
         self.transform = transform
-        self._files = Files(source, storage_options)
+        self._files = FileList(source, storage_options)
         self._reader = _BatchReader()
 
     @property
@@ -65,7 +68,7 @@ class FileDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """`DataLoader` calls this with each batch."""
         urls = [self._files.urls[index] for index in indices]
-        # A subclass's own `__getitem__` must not be passed by. It finds its file in the cache.
+        # A subclass's own `__getitem__` must still be called. It finds its file in the cache.
         overridden = type(self).__getitem__ is not FileDataset.__getitem__
         items = []
         with closing(self._reader.read(map(self._files.locate, urls))) as contents:

@@ -10,16 +10,16 @@ from warmfs._core.store import Store
 from warmfs._core.tree.paths import Location, below, compile_glob, literal_prefix
 from warmfs._util.urls import public_url
 from warmfs.errors import UnsupportedError
-from warmfs.front._entry import WarmFileSystem, options_from_url, resolve, storage_of
+from warmfs.front._entry import Resolver, WarmFileSystem, storage_of
 from warmfs.plugins import Capability, FileStat, ListRequest
-from warmfs.torch._names import Names
+from warmfs.torch._names import PackedNames
 
 Url = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 
 class File(NamedTuple):
-    """It can be pickled. `path` is normalised."""
+    """One file of a dataset, in a form that can be pickled. `path` is normalised."""
 
     fs: WarmFileSystem
     path: str
@@ -30,43 +30,30 @@ class File(NamedTuple):
         return storage_of(self.fs).store
 
 
-class Resolver:
-    """Keeps one filesystem for each store, which forked workers inherit with its credentials."""
-
-    def __init__(self, options: Options) -> None:
-        self._options = dict(options or {})
-        self._known: dict[str, WarmFileSystem] = {}
-
-    def filesystem(self, url: str) -> WarmFileSystem:
-        key = f"{_scheme_of(url)}{options_from_url(url) or ''}"
-        if key not in self._known:
-            self._known[key] = resolve(url, self._options)[0]
-        return self._known[key]
-
-    def __call__(self, url: str) -> File:
-        fs = self.filesystem(url)
-        location = storage_of(fs).locate(url)
-        return File(fs, location.path, location.revision)
+def file_at(resolver: Resolver, url: str) -> File:
+    fs = resolver.filesystem(url)
+    location = storage_of(fs).locate(url)
+    return File(fs, location.path, location.revision)
 
 
-class Files:
+class FileList:
     """Lists its source once. Raises `FileNotFoundError` or `ValueError` if that has no file."""
 
     def __init__(self, source: Url | Iterable[Url], options: Options) -> None:
-        self._resolve = Resolver(options)
+        self._resolver = Resolver(options)
         self._listed: tuple[WarmFileSystem, int] | None = None
         """The filesystem of listed files, and where the path begins in their URLs."""
         if isinstance(source, str | os.PathLike):
             self.urls = self._list(as_text(source))
             return
-        self.urls = Names(map(self._check, source))
+        self.urls = PackedNames(map(self._check, source))
         if not self.urls:
             raise ValueError("the list of files is empty")
 
     def locate(self, url: str) -> File:
         """`url` is one of `urls`."""
         if self._listed is None:
-            return self._resolve(url)
+            return file_at(self._resolver, url)
         # A listed name is not parsed again, since part of it might look like a revision.
         fs, start = self._listed
         return File(fs, url[start:], None)
@@ -74,18 +61,18 @@ class Files:
     def _check(self, given: Url) -> str:
         """An unknown scheme or option fails now, and not in a worker."""
         url = as_text(given)
-        self._resolve.filesystem(url)
+        self._resolver.filesystem(url)
         return url
 
-    def _list(self, url: str) -> Names:
-        fs = self._resolve.filesystem(url)
+    def _list(self, url: str) -> PackedNames:
+        fs = self._resolver.filesystem(url)
         storage = storage_of(fs)
         location = storage.locate(url)
         if location.revision is not None:
-            return Names([url])
+            return PackedNames([url])
         head = "" if storage.has_os_paths else f"{_scheme_of(url)}://"
         self._listed = fs, len(head)
-        if names := Names(head + path for path in _find(storage, location)):
+        if names := PackedNames(head + path for path in _find(storage, location)):
             return names
         hint = " (braces are not expanded: use * or a list)" if "{" in url else ""
         raise FileNotFoundError(
@@ -113,7 +100,7 @@ def _scheme_of(url: str) -> str:
 
 
 def _find(storage: Storage, location: Location) -> Iterator[str]:
-    """The paths of the files that match a pattern, or lie at any depth of a folder, or of one."""
+    """The paths of the files that match a pattern or lie below a folder, or of the one named."""
     names, path = storage.names, location.path
     if names.is_pattern(path):
         regex, literal = compile_glob(path), literal_prefix(path)
@@ -121,17 +108,17 @@ def _find(storage: Storage, location: Location) -> Iterator[str]:
         depth = None if "**" in path else below(root, path).count("/") + 1
         yield from filter(regex.fullmatch, _paths(storage, root, below(root, literal), depth))
         return
-    is_empty, refusal = True, None
+    is_empty, list_error = True, None
     try:
         for found in _paths(storage, path, "", None):
             is_empty = False
             yield found
     except (PermissionError, UnsupportedError) as error:  # One file needs no listing.
-        refusal = error
+        list_error = error
     if is_empty and not location.slash and names.find_file(path):
         yield path
-    elif refusal:
-        raise refusal
+    elif list_error:
+        raise list_error
 
 
 def _paths(storage: Storage, folder: str, prefix: str, depth: int | None) -> Iterator[str]:

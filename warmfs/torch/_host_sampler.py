@@ -19,12 +19,15 @@ _CHUNK = 4096
 class HostSampler(DistributedSampler[int]):
     """Gives each machine a fixed random part of the data, which its ranks reshuffle each epoch.
 
-    Use it as `DistributedSampler`: call `set_epoch` before each epoch. Every rank gets as many
-    indices, so a few repeat, or with `drop_last` are left out. `exchange` is the share of the data
-    that is dealt among all machines, chosen anew for each epoch; 1 is a global shuffle.
+    So each machine's cache has to hold only its own part. Use it as `DistributedSampler`, whose
+    arguments it shares: call `set_epoch` before each epoch. Every rank gets as many indices, so a
+    few repeat, or with `drop_last` are left out.
 
-    The ranks of a machine are those that torchrun names, or runs of `ranks_per_host`. Without
-    either, each rank keeps a part of its own.
+    `exchange` is the share of the data that is dealt among all machines, chosen anew for each
+    epoch; 1 is a global shuffle.
+
+    The ranks of a machine are those that torchrun names, or each `ranks_per_host` consecutive
+    ranks. Without either, each rank keeps a part of its own.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class HostSampler(DistributedSampler[int]):
         self._loaded: State | None = None
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Call it on every rank, before each epoch."""
         epoch = operator.index(epoch)
         if epoch != self.epoch:
             self._position = 0
@@ -59,11 +63,17 @@ class HostSampler(DistributedSampler[int]):
         self._epoch_is_set = True
 
     def state_dict(self) -> State:
-        """The place in the epoch. One rank's serves all, if their machines have as many ranks."""
+        """How far the sampler is in the epoch.
+
+        One rank's state serves every rank, if all machines have the same number of ranks.
+        """
         return dict(self._loaded or self._state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from there. Raises `ValueError` if it would be another order."""
+        """Make the next pass resume from a `state_dict`.
+
+        Raises `ValueError` if it was saved with arguments that give another order.
+        """
         check_state(_NAME, state, self._state())
         self._loaded = dict(state)
         if not self._epoch_is_set:
@@ -93,7 +103,8 @@ class HostSampler(DistributedSampler[int]):
     def _order(self, epoch: int) -> Any:
         """This rank's indices for an epoch, as a tensor."""
         size, ranks, host = self._size, self.num_replicas, self._host
-        # Every rank has a stretch of this, whatever the machines, which may differ in size.
+        # Each rank owns an equal stretch of this, and a machine's part is those of its ranks. So
+        # machines may differ in their number of ranks.
         everything = self._permutation(size, "parts")
         if count := round(size * self._exchange):
             places = self._permutation(size, "exchange", epoch)[:count]

@@ -10,7 +10,7 @@ from typing import SupportsIndex, overload
 from warmfs._core.tree.paths import common_path, parent
 
 
-class Names(Sequence[str]):
+class PackedNames(Sequence[str]):
     """Sorted strings, in two buffers.
 
     Reading an item of a list writes to the item's reference count, so a forked worker ends up
@@ -49,5 +49,5 @@ class Names(Sequence[str]):
         return f"<{len(self):,} names>"
 
     def checksum(self) -> int:
-        """Of the names below their common folder, so that a copy elsewhere has the same."""
+        """The CRC of the names below their common folder, so that a copy elsewhere has the same."""
         return zlib.crc32(self._text)

@@ -19,9 +19,10 @@ from torch.utils.data import Sampler
 
 from warmfs._core.read.slices import Bounds
 from warmfs._core.runtime import runtime
+from warmfs.front._entry import Resolver
 from warmfs.torch._ahead import WHOLE, Lookahead
 from warmfs.torch._epochs import State
-from warmfs.torch._files import File, Options, Resolver, as_text
+from warmfs.torch._files import File, Options, as_text, file_at
 
 # At 30 ms a round trip, this is enough for 4,000 files a second. Many more would wait for so long
 # that their versions had to be checked again.
@@ -35,11 +36,13 @@ _Slice = tuple[File, Bounds]
 def prefetching(
     sampler: Iterable[Any], url_of: Callable[[Any], Any], *, storage_options: Options = None
 ) -> "Sampler[Any]":
-    """A sampler with the same indices, which has each one's file fetched before it is read.
+    """Wrap a sampler, so that the file of each index is fetched shortly before it is read.
 
     `url_of(index)` gives a URL, `(url, start, end)` for a slice, a list of those, or None. The
     dataset must read through warmfs, with the same credentials. `sampler` may be a batch sampler.
-    `set_epoch`, `len` and the state for resuming are the sampler's.
+
+    The result yields the same indices. It has the sampler's `len` and `set_epoch`, and a
+    `state_dict` and `load_state_dict` for resuming.
     """
     if not isinstance(sampler, Iterable):
         raise TypeError(f"sampler must be iterable, not {type(sampler).__name__}")
@@ -60,7 +63,7 @@ class _Drawn(NamedTuple):
 class _Prefetching(Sampler[Any]):
     def __init__(self, sampler: Iterable[Any], url_of: Callable[[Any], Any], options: Options):
         self.sampler = sampler
-        self._url_of, self._resolve = url_of, Resolver(options)
+        self._url_of, self._resolver = url_of, Resolver(options)
         self._route = _Route()
         self._state: State | None = None
         self._loaded: State | None = None
@@ -127,10 +130,10 @@ class _Prefetching(Sampler[Any]):
         found, slices = self._url_of(index), list[_Slice]()
         for target in [] if found is None else found if isinstance(found, list) else [found]:
             if not isinstance(target, tuple):
-                slices.append((self._resolve(as_text(target)), WHOLE))
+                slices.append((file_at(self._resolver, as_text(target)), WHOLE))
             elif len(target) == 3:
                 start, end = (None if at is None else operator.index(at) for at in target[1:])
-                slices.append((self._resolve(as_text(target[0])), (start, end)))
+                slices.append((file_at(self._resolver, as_text(target[0])), (start, end)))
             else:
                 raise TypeError(f"url_of gave a tuple of {len(target)}, not (url, start, end)")
         return slices
@@ -158,7 +161,8 @@ class _Route:
     def begin(self) -> None:
         """A `DataLoader` starts its workers before it draws its first index."""
         has_children = bool(multiprocessing.active_children())
-        # They may be those of another loader, which shows only when nothing is sent to them.
+        # The children may belong to another loader. That shows only when some time has passed and
+        # no index has been sent to them.
         self._here_from = time.monotonic() + _SENDING_SECONDS if has_children else -math.inf
         self.sent &= has_children
 

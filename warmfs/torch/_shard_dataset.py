@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from warmfs.front._entry import ReadFile
 from warmfs.torch._epochs import State, check_state, resumes, seeded, warn_of_repeat
-from warmfs.torch._files import Files, Options, Url, shown
+from warmfs.torch._files import FileList, Options, Url, shown
 from warmfs.torch._ranks import Rank, given_rank, group_rank, own_rank
 from warmfs.torch._shards import ShardQueue
 
@@ -24,15 +24,19 @@ _EPOCH, _EPOCH_IS_SET, _HAS_FINISHED = range(3)
 
 
 class ShardDataset(IterableDataset[Any]):
-    """The samples that `read(file)` yields from each file of a folder, a pattern or a list.
+    """An iterable dataset of the samples that `read(file)` yields from each file, or shard.
 
-    `file` is a seekable binary file. Each shard goes to one worker of one rank, so each sample
-    comes exactly once an epoch, and the ranks may get different numbers of them. Call `set_epoch`
-    before each epoch, for another division and order. With `shuffle_buffer`, the samples of each
-    shard are also shuffled, through a buffer of so many.
+    `source` is a folder, a glob pattern or a list of URLs, and `file` is a seekable binary file.
+    Each shard goes to one worker of one rank. So each sample comes exactly once an epoch, and the
+    ranks may get different numbers of them. `rank` and `num_replicas` default to those of the
+    process group, or else of torchrun.
 
-    To resume, `read` must yield the same samples in the same order each time. An error keeps its
-    type, and gets a note that names the shard.
+    With `shuffle`, the shards are divided and ordered at random, by `seed` and the epoch: call
+    `set_epoch` before each epoch. With `shuffle_buffer`, the samples of each shard are also
+    shuffled, through a buffer of so many.
+
+    To resume from a `state_dict`, `read` must yield the same samples in the same order each time.
+    An error keeps its type, and gets a note that names the shard.
     """
 
     def __init__(
@@ -56,8 +60,8 @@ class ShardDataset(IterableDataset[Any]):
         self._read, self._seed = read, operator.index(seed)
         self._shuffle, self._shuffle_buffer = bool(shuffle), int(shuffle_buffer)
         self._rank = given_rank(rank, num_replicas)
-        self._senders_rank: Rank | None = None
-        self._files = Files(source, storage_options)
+        self._rank_when_pickled: Rank | None = None
+        self._files = FileList(source, storage_options)
         self._checksum = self._files.urls.checksum()
         # Persistent workers keep their copy of the dataset, and would never see a plain attribute.
         self._shared = torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_()
@@ -71,29 +75,34 @@ class ShardDataset(IterableDataset[Any]):
         return self._files.urls
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Call it on every rank, before each epoch."""
         self._shared[_EPOCH], self._shared[_EPOCH_IS_SET] = operator.index(epoch), 1
 
     def state_dict(self) -> State:
-        """The place of this process. With workers, `StatefulDataLoader` collects theirs."""
+        """How far this process is in the epoch. `StatefulDataLoader` collects each worker's."""
         return dict(self._loaded or self._place or self._beginning())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from there. Raises `ValueError` if it would be another order."""
+        """Make the next pass resume from a `state_dict`.
+
+        Raises `ValueError` if the shards, the seed, or the numbers of ranks or workers differ from
+        those that it was saved with.
+        """
         check_state(_NAME, state, self._beginning())
         self._loaded = dict(state)
 
     def __iter__(self) -> Iterator[Any]:
         place, loaded, self._loaded = self._beginning(), self._loaded, None
         layout, epoch_is_set = place["layout"], bool(self._shared[_EPOCH_IS_SET])
-        leads = layout["worker"] == 0
+        is_first_worker = layout["worker"] == 0
         if loaded:
             check_state(_NAME, loaded, place)  # It may have been loaded before workers were made.
             finished = loaded["shard"] == len(self._own_shards(loaded))
             if not epoch_is_set or resumes(_NAME, loaded, place["epoch"], finished):
                 place = loaded
-        elif leads and self._shuffle and self._shared[_HAS_FINISHED] and not epoch_is_set:
+        elif is_first_worker and self._shuffle and self._shared[_HAS_FINISHED] and not epoch_is_set:
             warn_of_repeat(_NAME)
-        if leads and layout["rank"] >= len(self.urls):
+        if is_first_worker and layout["rank"] >= len(self.urls):
             warnings.warn(
                 f"rank {layout['rank']} gets no samples: there are {len(self.urls)} shards for "
                 f"{layout['num_replicas']} ranks",
@@ -104,15 +113,15 @@ class ShardDataset(IterableDataset[Any]):
 
     def __getstate__(self) -> State:
         # A spawned worker has no process group to ask.
-        return vars(self) | {"_senders_rank": group_rank() or self._senders_rank}
+        return vars(self) | {"_rank_when_pickled": group_rank() or self._rank_when_pickled}
 
     def __setstate__(self, state: State) -> None:
         self.__dict__.update(state)
-        self._shared.share_memory_()  # A plain copy would not be.
+        self._shared.share_memory_()  # After a plain pickle or a copy, it is no longer shared.
 
     def _beginning(self) -> State:
         # Asked only now, since the dataset may have been made before the process group.
-        rank = self._rank or group_rank() or self._senders_rank or own_rank()
+        rank = self._rank or group_rank() or self._rank_when_pickled or own_rank()
         worker = get_worker_info()
         layout = {
             "shards": len(self.urls),
@@ -166,8 +175,8 @@ class ShardDataset(IterableDataset[Any]):
         if samples is None or isinstance(samples, str | bytes | Mapping):
             raise TypeError(f"read must yield samples, but returned {type(samples).__name__}")
         if self._shuffle_buffer:
-            dice = seeded(self._seed, "samples", place["epoch"], shard)
-            samples = _shuffled(samples, self._shuffle_buffer, dice)
+            rng = seeded(self._seed, "samples", place["epoch"], shard)
+            samples = _shuffled(samples, self._shuffle_buffer, rng)
         for count, sample in enumerate(samples, 1):
             if count > done:
                 place["samples"] = count
@@ -176,15 +185,15 @@ class ShardDataset(IterableDataset[Any]):
             raise ValueError(f"the state is from after sample {done:,}, but read gave {count:,}")
 
 
-def _shuffled(items: Iterable[T], size: int, dice: random.Random) -> Generator[T, None, None]:
+def _shuffled(items: Iterable[T], size: int, rng: random.Random) -> Generator[T, None, None]:
     buffer: list[T] = []
     for item in items:
         if len(buffer) < size:
             buffer.append(item)
         else:
-            at = dice.randrange(size)
+            at = rng.randrange(size)
             yield buffer[at]
             buffer[at] = item
-    dice.shuffle(buffer)
+    rng.shuffle(buffer)
     while buffer:
         yield buffer.pop()

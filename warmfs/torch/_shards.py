@@ -9,7 +9,7 @@ from warmfs.front._entry import ReadFile, open_reader
 from warmfs.torch._ahead import Lookahead
 from warmfs.torch._files import File
 
-# Of shards so small that their round trips count for more than their bytes.
+# The most shards fetched ahead. Only small ones, whose round trips dominate, get that far.
 _MOST_AHEAD = 32
 
 

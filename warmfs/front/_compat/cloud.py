@@ -69,7 +69,7 @@ class CloudMethods(CommonMethods):
         self._apply_options(reconnect=bool(refresh))
 
     async def _set_session(self, *args: Any, **kwargs: Any) -> Session:
-        """Await `connect`. No program needs to."""
+        """Await `connect`. Programs written for gcsfs or s3fs call this, though none needs to."""
         await run_on_pool(partial(self.connect, *args, **kwargs))
         return Session()
 

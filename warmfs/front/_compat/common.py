@@ -8,7 +8,7 @@ from typing import Any
 from warmfs._core.storage import writable_path
 from warmfs._core.tree.changes import set_metadata
 from warmfs._core.tree.transfer import copy_to_stream
-from warmfs.front._async import AsyncFace, twin
+from warmfs.front._async import AsyncMethods, awaitable
 from warmfs.front._fsspec.copying import Copying
 from warmfs.front._fsspec.keywords import REVISION_OPTIONS
 from warmfs.front._fsspec.listing import Listing
@@ -18,7 +18,7 @@ from warmfs.front._reading import Reading
 from warmfs.plugins import Capability
 
 
-class CommonMethods(Listing, Reading, Writing, Trees, Copying, AsyncFace):
+class CommonMethods(Listing, Reading, Writing, Trees, Copying, AsyncMethods):
     _revision_parameter = "generation"
     """What the backend's `sign` calls a revision."""
 
@@ -87,6 +87,6 @@ class CommonMethods(Listing, Reading, Writing, Trees, Copying, AsyncFace):
         dashed = {key.replace("_", "-"): value for key, value in changes.items()}
         return self.setxattrs(path, copy_kwargs=copy_kwargs, **dashed)
 
-    _checksum, _merge, _url = twin("checksum"), twin("merge"), twin("url")
-    _metadata, _getxattr = twin("metadata"), twin("getxattr")
-    _setxattr, _setxattrs = twin("setxattr"), twin("setxattrs")
+    _checksum, _merge, _url = awaitable("checksum"), awaitable("merge"), awaitable("url")
+    _metadata, _getxattr = awaitable("metadata"), awaitable("getxattr")
+    _setxattr, _setxattrs = awaitable("setxattr"), awaitable("setxattrs")

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 from warmfs._core.write.file import WriteFile
 from warmfs.errors import os_error
-from warmfs.front._async import twin
+from warmfs.front._async import awaitable
 from warmfs.front._compat.cloud import CloudMethods
 from warmfs.front._compat.read_files import GCSReadFile
 from warmfs.front._compat.signatures import also_called_as
@@ -196,7 +196,7 @@ class GcsfsMethods(CloudMethods):
             codes = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT}
             raise os_error(codes.get(error.code or 0, errno.EIO), name) from error
 
-    _make_bucket_requester_pays = twin("make_bucket_requester_pays")
+    _make_bucket_requester_pays = awaitable("make_bucket_requester_pays")
 
     def invalidate_storage_layout_cache(self, bucket: str | None = None) -> None:
         """Ask again which buckets are hierarchical."""

@@ -30,7 +30,7 @@ class _ObjectFile(ReadFile):
         return {"version_id": self._version.revision, **keywords}
 
     def _detail(self, name: str) -> Any:
-        """Makes no request if the reply that opened the file has told it."""
+        """One value of `details`, with no request if the reply that opened the file included it."""
         self._seen = True
         return self._version.stat.details.get(name) or self.details.get(name)
 

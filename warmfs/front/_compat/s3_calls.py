@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmfs._core.tree.namespace import bulk
-from warmfs.front._async import twin
+from warmfs.front._async import awaitable
 from warmfs.front._compat.cloud import CloudMethods
 
 _IN_FLIGHT = 10  # As many as boto3 has connections.
@@ -104,8 +104,8 @@ class OfficialClientCalls(CloudMethods):
         for upload in self.list_multipart_uploads(bucket):
             self.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
-    _call_s3, _chmod, _abort_mpu = twin("call_s3"), twin("chmod"), twin("abort_mpu")
-    _is_bucket_versioned = twin("is_bucket_versioned")
-    _make_bucket_versioned = twin("make_bucket_versioned")
-    _list_multipart_uploads = twin("list_multipart_uploads")
-    _clear_multipart_uploads = twin("clear_multipart_uploads")
+    _call_s3, _chmod, _abort_mpu = awaitable("call_s3"), awaitable("chmod"), awaitable("abort_mpu")
+    _is_bucket_versioned = awaitable("is_bucket_versioned")
+    _make_bucket_versioned = awaitable("make_bucket_versioned")
+    _list_multipart_uploads = awaitable("list_multipart_uploads")
+    _clear_multipart_uploads = awaitable("clear_multipart_uploads")

@@ -9,7 +9,7 @@ from typing import Any
 from warmfs._core.write.file import WriteFile
 from warmfs._core.write.upload import denial_as_error
 from warmfs.errors import UnsupportedError
-from warmfs.front._async import twin
+from warmfs.front._async import awaitable
 from warmfs.front._compat.cloud import CloudMethods
 from warmfs.front._compat.read_files import S3ReadFile
 from warmfs.front._compat.s3_calls import OfficialClientCalls
@@ -26,7 +26,7 @@ _USE_CLIENT = "use fs.client, which is boto3's"
 
 def _name_version(stat: FileStat) -> FileStat:
     revision = stat.details["VersionId"]
-    if revision == "null" and stat.details["IsLatest"]:  # Written while the bucket kept none.
+    if revision == "null" and stat.details["IsLatest"]:  # It was written while versioning was off.
         return stat
     details = {**stat.details, "Key": stat.path}
     return replace(stat, path=f"{stat.path}?versionId={revision}", details=details)
@@ -176,5 +176,5 @@ class S3fsMethods(OfficialClientCalls, CloudMethods):
         """Ask again which region each bucket is in."""
         self._apply_options(reconnect=True)
 
-    _invalidate_region_cache = twin("invalidate_region_cache")
-    _object_version_info = twin("object_version_info")
+    _invalidate_region_cache = awaitable("invalidate_region_cache")
+    _object_version_info = awaitable("object_version_info")

@@ -11,7 +11,8 @@ from warmfs.front._fsspec.keywords import name_arguments
 
 C = TypeVar("C", bound=type)
 
-# No signed URL lasts this many seconds, and no generation, which counts microseconds, is smaller.
+# Tells `url(path, expires)` from gcsfs's `url(path, generation)`. No signed URL lasts this many
+# seconds, and a generation, which counts microseconds since 1970, is always larger.
 _LONGEST_EXPIRY = 10**9
 
 

@@ -22,7 +22,7 @@ class UploadAttributes(Writer):
     """The attributes that the store can still change once the upload has begun."""
     version_attribute: str
     version_detail: str
-    """The attribute that tells the version which was made, and that version's key in `details`."""
+    """The file's attribute that names the version written, and the key in `details` for it."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class UploadAttributes(Writer):
         self._storage, self._request, self._keywords = storage, request, keywords
         self._applied = _copied(initial)
         self._started = False
-        # Not the file itself, which has to be collected as soon as its owner drops it.
+        # Hold the file's attributes and not the file, which must be collected as soon as its owner
+        # drops it.
         self._attributes = vars(file)
         self._attributes.update(_copied(initial), **{self.version_attribute: None})
         file._upload.writer = self

@@ -72,15 +72,11 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
     _names: Computed[VisibleNamespace] = Computed(lambda self: self._apply_options().visible)
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        """`cache=False` bypasses the caches. `cache_timeout` is this filesystem's `stat_max_age`;
-        `math.inf` declares its files immutable. `timeout` is how many seconds an operation may go
-        on failing or stay silent. With `version_aware`, a path may name a kept version. fsspec adds
-        `version_in_url` for a URL that seems to name one, which then only a look can settle.
-
-        Options that `_build` does not name go to the backend.
-        """
+        """Storage options that are particular to one store go to its backend."""
         given = name_arguments(type(self).__name__, self._positional_options, args, options)
         self._options = _copy(given)
+        # `_get_kwargs_from_urls` sets this for a URL that seems to name a version. Only the store
+        # can tell whether it does, or whether a file has that very name.
         self._version_in_url = given.get("version_in_url") and "version_aware" not in given
         self._applied = _Applied(_snapshot(given), *self._build(None, **_copy(given)))
         self._apply_options()
@@ -152,7 +148,8 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
                 self._publish_options()
             storage, reconnect = applied.storage, False
             self.__dict__.update(_storage=storage, _store=storage.store, _names=storage.visible)
-            if applied.options == _snapshot(self._options):  # Or another thread has changed one.
+            # Unless another thread has changed one.
+            if applied.options == _snapshot(self._options):
                 return storage
 
     def _change_options(self, changes: Mapping[str, Any]) -> None:
@@ -162,6 +159,7 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
         self._recheck_options()
 
     def _recheck_options(self) -> None:
+        """Make the next call compare the options with those that the engine was built from."""
         for name in ("_storage", "_store", "_names"):
             self.__dict__.pop(name, None)
 
@@ -177,6 +175,7 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
 
     @property
     def version_aware(self) -> bool:
+        """Whether a path may name a kept version of a file. It can be set."""
         return bool(parse("version_aware", parse_switch, self._options.get("version_aware", False)))
 
     @version_aware.setter
@@ -185,15 +184,16 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
 
     @property
     def dircache(self) -> ListingControls:
+        """Always looks empty. Removing a path from it, or clearing it, calls `invalidate_cache`."""
         return ListingControls(self)
 
     @dircache.setter
     def dircache(self, value: object) -> None:
-        if "storage_options" in vars(self):  # Or else this is fsspec's constructor.
+        if "storage_options" in vars(self):  # Otherwise this is fsspec's constructor calling.
             self.invalidate_cache()
 
     def _make_backend(self, options: Mapping[str, Any]) -> tuple[str, Backend, Capability]:
-        """The backend, its capabilities, and the name that all its schemes share."""
+        """The name that all the backend's schemes share, the backend, and its capabilities."""
         registration = registry.lookup(self._scheme)
         backend = registration.backend(**options)
         return registration.schemes[0], backend, registration.capabilities
@@ -223,9 +223,11 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
         self._thread = _PerThread()
 
     def start_transaction(self) -> Started:
+        """Defer this thread's writes until `end_transaction`. The result also works in `with`."""
         return Started(self.transaction)
 
     def end_transaction(self) -> None:
+        """Publish the files that this thread has written since `start_transaction`."""
         self.transaction.__exit__(None)
 
     @property
@@ -283,17 +285,24 @@ class BaseFileSystem(AbstractFileSystem, metaclass=BoundedCaching):
 
     @property
     def fsid(self) -> str:
+        """Identifies the store, whatever the credentials."""
         return self._store.endpoint
 
     def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
-        """Without `include_password`, every option that may hold a secret is left out."""
+        """The filesystem as plain values, for `from_dict`.
+
+        Without `include_password`, every option that may hold a secret is left out.
+        """
         self._apply_options()
         if include_password:
             return dict(super().to_dict())
         named = dict(zip(self._positional_options, self.storage_args, strict=False))
-        twin = object.__new__(type(self))
-        twin.storage_args, twin.storage_options = (), _without_secrets(named | self.storage_options)
-        return dict(AbstractFileSystem.to_dict(twin))
+        redacted = object.__new__(type(self))
+        redacted.storage_args, redacted.storage_options = (
+            (),
+            _without_secrets(named | self.storage_options),
+        )
+        return dict(AbstractFileSystem.to_dict(redacted))
 
     def _location(self, path: Any, keywords: Mapping[str, Any] = {}) -> Location:
         """Parse a path, together with any keyword that asks for a revision."""
@@ -316,14 +325,14 @@ def _with_revision_if_kept(names: Namespace, location: Location) -> Location:
     try:
         if names.find_file(location.literal):
             return location
-    except PermissionError:  # S3 says so of a missing name too, to one who may not list.
+    except PermissionError:  # S3 also denies a missing name, to a caller who may not list.
         refused = True
     try:
         kept = names.find_file(path, revision)
     except PermissionError:
         if not refused:
             raise
-        return location  # One who may only write.
+        return location  # The caller may only write.
     return location._replace(path=path, revision=revision) if kept else location
 
 
@@ -333,7 +342,7 @@ def _copy(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _snapshot(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy to compare with. It omits None and {}, which say nothing and which a read may add."""
+    """A copy to compare with. It omits None and {}: they mean unset, and `Option` may add them."""
     copied = {k: _snapshot(v) if isinstance(v, dict) else v for k, v in list(options.items())}
     return {k: v for k, v in copied.items() if v is not None and (type(v) is not dict or v)}
 

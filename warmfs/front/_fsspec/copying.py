@@ -77,6 +77,7 @@ class Copying(BaseFileSystem):
     def cp_file(
         self, path1: Any, path2: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
     ) -> None:
+        """Copy one file to exactly `path2`, which may be another store's URL."""
         target = self._target_filesystem(path2, kwargs.pop("target_options", None))
         transfer = _transfer(self, target, kwargs, callback)
         transfer.copy_path(self._location(path1, kwargs), target._location(path2))
@@ -123,6 +124,7 @@ class Copying(BaseFileSystem):
         transfer.move(sources, targets, bool(recursive), maxdepth)
 
     def mv_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
+        """Move one file to exactly `path2`."""
         self.mv([path1], [path2], **{"recursive": False, **kwargs})
 
     def get_file(
@@ -133,6 +135,7 @@ class Copying(BaseFileSystem):
         outfile: Any = None,
         **kwargs: Any,
     ) -> None:
+        """Download one file to a local path, or into the open binary file `outfile`."""
         outfile = lpath if outfile is None and isfilelike(lpath) else outfile
         if outfile is not None:
             expected, source = pop_read_condition(kwargs), self._location(rpath, kwargs)
@@ -162,6 +165,7 @@ class Copying(BaseFileSystem):
     def put_file(
         self, lpath: Any, rpath: Any, callback: Callback = DEFAULT_CALLBACK, **kwargs: Any
     ) -> None:
+        """Upload one local file to exactly `rpath`."""
         local = self._local_filesystem()
         transfer = _transfer(local, self, kwargs, callback)
         transfer.copy_path(local._location(lpath, kwargs), self._location(rpath))
@@ -176,7 +180,8 @@ class Copying(BaseFileSystem):
         **kwargs: Any,
     ) -> None:
         """Upload in parallel. Linked directories are skipped, unless `follow_links=True`."""
-        # `simplecache::` answers an exception by uploading the part that it has, as a whole file.
+        # When an exception closes its file, `simplecache::` uploads the part that it has as if that
+        # were the whole file.
         if unwinding_through("fsspec"):
             _log.warning("%r was closed by an exception, so nothing was written", rpath)
             return

@@ -13,7 +13,11 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 KEPT_INSTANCES = 64
-"""Calls such as `open(url)` hold no filesystem in between, and a new one must log in again."""
+"""So many recent instances stay alive.
+
+Nothing else holds the filesystem between two calls such as `open(url)`, and a new one would have to
+log in again.
+"""
 
 
 class _Instances(MutableMapping[str, Any]):

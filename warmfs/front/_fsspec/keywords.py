@@ -21,7 +21,7 @@ _RELIED_ON = re.compile(
     r"If[A-Z]\w+|if_\w+|VersionId|Range|ExpectedBucketOwner|RequestPayer|requester_pays|headers"
     r"|revision"
 )
-# A slip in one of these changes the result.
+# A misspelling of one of these would silently change the result, so it gets a warning.
 _MEANINGFUL = (
     *CONDITIONS, *REVISION_OPTIONS, "detail", "max_items", "max_results", "maxdepth", "on_error",
     "prefix", "recursive", "refresh", "requester_pays", "versions", "withdirs",
@@ -41,9 +41,10 @@ def name_arguments(
 
 
 def check_call_options(options: Mapping[str, Any]) -> None:
-    """Calls that write nothing ignore unknown keywords, since libraries pass on what they get.
+    """Check the keywords that a call which writes nothing does not use.
 
-    Refuse those that are unsafe to ignore, and warn of those that were meant to change the result.
+    Most are ignored, since libraries pass on whatever they get. This refuses those that are unsafe
+    to ignore, and warns of those that were meant to change the result.
     """
     for name, value in options.items():
         if value is None:

@@ -21,6 +21,8 @@ from warmfs.plugins import Capability, FileStat, ListRequest
 
 Info = dict[str, Any]
 
+_IN_FLIGHT = 64
+
 
 def describe(stat: FileStat) -> Info:
     info: Info = {"name": stat.path, "size": stat.size}
@@ -48,7 +50,7 @@ def _limit(options: Info) -> int | None:
 
 
 def _first_children(names: Namespace, path: str, prefix: str, limit: int) -> list[FileStat]:
-    """From only as many pages as it takes."""
+    """The first `limit` children, from as few pages as possible. Empty if that is not enough."""
     start, found = join(path, prefix), []
     with suppress(NotADirectoryError):
         for page in names.store.pages(ListRequest(path, prefix, limit=limit)):
@@ -56,7 +58,7 @@ def _first_children(names: Namespace, path: str, prefix: str, limit: int) -> lis
             if len(found) >= limit:
                 break
     if not all(_has_name(stat) for stat in found):
-        return []  # The whole listing knows what to do with "a//b".
+        return []  # Only the whole listing can deal with a name such as "a//b".
     return sorted(found, key=lambda stat: stat.path)
 
 
@@ -64,31 +66,43 @@ class Listing(BaseFileSystem):
     """Unlike fsspec's own, none of these turns an error into "not there"."""
 
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
+        """A dict with the `name`, `size` and `type` of a path, and what else the store tells.
+
+        `refresh` asks the store even if the answer is cached.
+        """
         return self._describe(self._stat(path, kwargs, refresh, complete=True))
 
     def exists(self, path: Any, refresh: bool = False, **kwargs: Any) -> bool:
+        """Whether a file or a directory is there. A failure to find out raises."""
         return self._find_stat(path, kwargs, refresh) is not None
 
     def isdir(self, path: Any) -> bool:
+        """Whether a directory is there. A failure to find out raises."""
         stat = self._find_stat(path, {}, False)
         return stat is not None and stat.is_dir
 
     def isfile(self, path: Any) -> bool:
+        """Whether a file is there. A failure to find out raises."""
         name, revision, slash, _ = self._location(path)
         return not slash and self._names.find_file(name, revision) is not None
 
     def size(self, path: Any) -> int:
+        """A file's size in bytes."""
         return self._stat(path).size
 
     def sizes(self, paths: Sequence[Any], batch_size: int | None = None) -> list[int]:
-        return list(bulk.map(self.size, paths, 64))
+        """The size of each file, found in parallel. `batch_size` has no effect."""
+        return list(bulk.map(self.size, paths, _IN_FLIGHT))
 
     def version(self, path: Any) -> str:
         """The file's version as of now. Give it to `open` as `if_version`."""
         return self._stat(path, refresh=True).version
 
     def modified(self, path: Any, *, refresh: bool = False, **kwargs: Any) -> datetime:
-        """A directory of an object store has no time, and raises `IsADirectoryError`."""
+        """A file's modification time, in UTC.
+
+        A directory of an object store has none, and raises `IsADirectoryError`.
+        """
         stat = self._stat(path, kwargs, refresh)
         if stat.partial and not stat.is_dir:  # A read's headers round the time to a second.
             stat = self._stat(path, kwargs, complete=True)
@@ -107,12 +121,13 @@ class Listing(BaseFileSystem):
     def ukey(self, path: Any) -> str:
         """A hash that changes when the file's content does."""
         stat = self._stat(path)
-        # A fresh local file's version has two spellings, and its etag only one.
+        # A local file's version changes its form once the file is no longer new. Its etag does not.
         version = stat.details.get("etag", stat.version) if self._store.local else stat.version
         text = f"{self._store.file_key(stat.path)}\0{stat.size}\0{version}"
         return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
     def checksum(self, path: Any, refresh: bool = False) -> int:
+        """A number that changes when the file's content does. It is no hash of the bytes."""
         self._refresh(path, refresh)
         return int(self.ukey(path)[:32], 16)
 
@@ -124,7 +139,11 @@ class Listing(BaseFileSystem):
         refresh: bool = False,
         **kwargs: Any,
     ) -> list[Any]:
-        """`max_results` lists only that many entries, and `versions` every kept version."""
+        """The names in a directory, or with `detail` their info dicts.
+
+        `prefix` selects the names that start with it, and `refresh` asks the store again.
+        `max_results=n` lists only that many entries, and `versions=True` every kept version.
+        """
         kwargs.pop("max_depth", None)  # Harmless here, where there is only one level.
         check_call_options(kwargs)
         self._refresh(path, refresh)
@@ -137,11 +156,9 @@ class Listing(BaseFileSystem):
         if delimiter != "/":
             warn_caller(f"delimiter={delimiter!r} is ignored: only '/' separates directories")
         found = self._children(name, detail, kwargs, prefix, slash)
-        return (
-            [self._describe(stat) for stat in found]
-            if detail
-            else self._names_or_infos(found, detail)
-        )
+        if detail:
+            return [self._describe(stat) for stat in found]
+        return self._names_or_infos(found, detail)
 
     def find(
         self,
@@ -153,6 +170,10 @@ class Listing(BaseFileSystem):
         refresh: bool = False,
         **kwargs: Any,
     ) -> Any:
+        """The sorted paths of all files below `path`, or with `detail` their info dicts by path.
+
+        `withdirs` includes directories. `prefix` and `refresh` are as for `ls`.
+        """
         check_depth(maxdepth)
         check_call_options(kwargs)
         top = self._location(path)
@@ -177,6 +198,7 @@ class Listing(BaseFileSystem):
         refresh: bool = False,
         **kwargs: Any,
     ) -> Any:
+        """The sorted paths that match a pattern, or with `detail` their info dicts by path."""
         check_depth(maxdepth)
         check_call_options(kwargs)
         pattern, revision, slash, literal = self._location(path)
@@ -241,6 +263,7 @@ class Listing(BaseFileSystem):
         withdirs: bool = False,
         **kwargs: Any,
     ) -> Any:
+        """The bytes of all files below `path`, or without `total` each one's size by path."""
         found = self.find(path, maxdepth, withdirs, detail=True, **kwargs)
         sizes = {name: info["size"] for name, info in found.items()}
         return sum(sizes.values()) if total else sizes
@@ -271,8 +294,9 @@ class Listing(BaseFileSystem):
             except FileNotFoundError:
                 return []
 
-        asks = recursive or any(has_wildcard(str(given)) for given in paths)
-        parts = bulk.map(expand, paths, 64) if asks and len(paths) > 1 else map(expand, paths)
+        needs_requests = recursive or any(has_wildcard(str(given)) for given in paths)
+        parallel = needs_requests and len(paths) > 1
+        parts = bulk.map(expand, paths, _IN_FLIGHT) if parallel else map(expand, paths)
         if found := sorted({name for part in parts for name in part}):
             return found
         raise FileNotFoundError(path)

@@ -15,8 +15,11 @@ class Trees(BaseFileSystem):
     def mkdir(
         self, path: Any, create_parents: bool = True, marker: bool = False, **kwargs: Any
     ) -> None:
-        """On an object store this creates a bucket. Directories there need no creating, but
-        `marker` stores an empty "name/" object, which shows an empty one to other processes."""
+        """Create a directory, or on an object store a bucket.
+
+        Directories in a bucket need no creating. `marker=True` stores an empty "name/" object, so
+        that other processes see the empty directory too.
+        """
         exist_ok = kwargs.pop("exist_ok", False)
         changes.mkdir(
             self._apply_options().visible,
@@ -28,7 +31,10 @@ class Trees(BaseFileSystem):
         )
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
-        """On an object store this sends nothing. Only this process sees the empty directory."""
+        """Create a directory and those above it.
+
+        On an object store this sends nothing, and only this process sees the empty directory.
+        """
         try:
             name = self._strip_protocol(path)
         except (TypeError, ValueError):
@@ -38,9 +44,11 @@ class Trees(BaseFileSystem):
         changes.makedirs(self._names, name, exist_ok)
 
     def rmdir(self, path: Any) -> None:
+        """Remove an empty directory."""
         changes.rmdir(self._names, self._strip_protocol(path))
 
     def rm_file(self, path: Any, **kwargs: Any) -> None:
+        """Remove one file. Its name is never read as a pattern."""
         check_call_options(kwargs)
         delete_file(self._storage, self._location(path, kwargs))
 

@@ -51,7 +51,7 @@ class KeptVersions:
     def latest(self, path: str, entries: list[FileStat], recursive: bool) -> list[FileStat]:
         """The entries of an ordinary listing of `path`, each with the details of its revision."""
         current = {}
-        # Listing versions is a right of its own, and some stores cannot do it.
+        # Listing versions needs a permission of its own, and some stores cannot do it.
         with suppress(PermissionError, UnsupportedError):
             if path and not all(stat.is_dir for stat in entries):
                 found = self._list(path, "", recursive)

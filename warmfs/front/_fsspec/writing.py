@@ -31,10 +31,11 @@ class Writing(BaseFileSystem):
         compression: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Open for reading ("r"), or to write ("w"), create ("x") or append ("a") on close.
+        """Open a file to read ("r"), write ("w"), create ("x") or append ("a").
 
-        `if_version` makes a write depend on the file's version. `block_size` and `cache_type` are
-        accepted and have no effect.
+        Add "b" to the mode for bytes. What is written appears when the file is closed, whole or not
+        at all. With `if_version`, the file must still have that version. `block_size` and
+        `cache_type` are accepted and have no effect.
         """
         if mode == "rb" and not (compression or kwargs):  # The usual call has nothing to sort out.
             return self._open(path, "rb")
@@ -90,7 +91,7 @@ class Writing(BaseFileSystem):
         return file
 
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
-        """`mode` is "overwrite", "create" or "append"."""
+        """Write `value` as a file's content. `mode` is "overwrite", "create" or "append"."""
         codec = kwargs.pop("compression", None)
         request = self._write_request(path, mode, kwargs)
         codec = codec and get_compression(request.path, codec)
@@ -98,6 +99,7 @@ class Writing(BaseFileSystem):
             file.write(value)
 
     def pipe(self, path: Any, value: Any = None, **kwargs: Any) -> None:
+        """Write `value` to `path`, or write a mapping from paths to contents in parallel."""
         items = list(path.items()) if isinstance(path, Mapping) else [(path, value)]
 
         def write(item: tuple[Any, Any]) -> None:

@@ -13,8 +13,9 @@ from warmfs.front._schemes import WarmFileSystem
 from warmfs.front._wrap.backend import FsspecBackend, protocols
 from warmfs.plugins import Backend, Capability
 
-# By the `id` of a filesystem. Its options cannot name its store or its credentials, since either
-# may come from the environment or the working directory.
+# A random cache key for each wrapped filesystem, by its `id`. The key cannot be made from its
+# options, since its store and its credentials may come from the environment or the working
+# directory.
 _keys: dict[int, str] = {}
 
 
@@ -79,7 +80,7 @@ class WrappedFileSystem(WarmFileSystem):
 
 
 def wrap(fs: AbstractFileSystem, *, cache_key: str | None = None, **options: Any) -> WarmFileSystem:
-    """Put an fsspec filesystem behind the cache.
+    """Put any fsspec filesystem behind the cache, and return the filesystem to use in its place.
 
     Cached bytes are shared by the wrappers of one `fs` object, and their forked and unpickled
     copies. Wrappers given the same `cache_key` share too, so it must stand for one store and one
@@ -88,6 +89,9 @@ def wrap(fs: AbstractFileSystem, *, cache_key: str | None = None, **options: Any
     `thread_safe` says whether `fs` may be called from several threads at once. `partial_writes`
     allows writing to a filesystem on which a failed upload may leave part of a file. `cache`,
     `cache_timeout`, `listings_expiry_time` and `timeout` are as for any warmfs filesystem.
+
+    A warmfs filesystem is behind the cache already. It comes back with the options applied, and
+    needs no `cache_key`.
     """
     if not isinstance(fs, AbstractFileSystem):
         raise TypeError(f"wrap() takes an fsspec filesystem, not {type(fs).__name__}")

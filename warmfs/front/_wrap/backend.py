@@ -1,6 +1,6 @@
 """A backend over a foreign fsspec filesystem, which cannot be asked for one version of a file.
 
-So each range is fetched, then the file is looked at again, and only then is the range delivered.
+So each range is fetched, then the file's version is checked, and only then is the range delivered.
 """
 
 import copy
@@ -94,7 +94,7 @@ class FsspecBackend(Backend):
         return self._key
 
     def spell(self, path: str) -> str:
-        """As `normalize`, which has no instance to ask."""
+        """As `normalize`, which cannot ask the wrapped filesystem, since it is a class method."""
         name: str = self._fs._strip_protocol(path)
         return name if self._http and "?" in name else name.rstrip("/") or self.root
 
@@ -119,7 +119,7 @@ class FsspecBackend(Backend):
 
     def stat(self, path: str, revision: str | None = None) -> FileStat:
         with self.using(path) as fs:
-            # Many answer from listings that they keep for ever.
+            # Many filesystems answer from listings that they cache for ever.
             fs.invalidate_cache(path)
             fs.invalidate_cache(fs._parent(path))
             info = dict(fs.info(path))
@@ -181,7 +181,7 @@ class FsspecBackend(Backend):
             failure = error
         now = self.find(path)
         if now is None or not same_version(version, now.version):
-            # Nobody has been told of a version yet, so any will do.
+            # Unless the caller named a version, a retry may read the new one.
             raise changed(path) if request.version else TransientError(f"{path!r} keeps changing")
         if failure:
             raise failure
@@ -226,7 +226,7 @@ class FsspecBackend(Backend):
 
 
 class _SpooledWriter(Writer):
-    """Gathers the file on the local disk, since fsspec's handles publish whatever they hold."""
+    """Spools the file to the local disk, since fsspec's handles publish whatever they hold."""
 
     def __init__(self, backend: FsspecBackend, request: WriteRequest) -> None:
         self._backend, self._request = backend, request

@@ -12,11 +12,11 @@ from typing import Any
 from warmfs.errors import TransientError, UnsupportedError, not_found, os_error
 from warmfs.plugins import FileStat
 
-# Keys of `info`, in lower case and without "_" or "-". Any one of these names a content.
+# Keys of `info`, in lower case and without "_" or "-". Any one of these identifies the content.
 _TAGS = ("generation", "etag", "blobid", "sha256", "sha", "md5hash", "contentmd5", "digest", "crc")
 _TIMES = ("mtime", "lastmodified", "modified", "updated", "modificationtime", "modify")
-# Failing a tag, all of these together stand for one.
-_CLUES = ("etag", *_TIMES, "created", "ino")
+# Without any of `_TAGS`, all of these together identify it.
+_WEAK_KEYS = ("etag", *_TIMES, "created", "ino")
 _UNVERSIONED = "unversioned-"
 
 # The HTTP clients' own classes, by name, since none of those libraries need be installed.
@@ -39,7 +39,7 @@ def to_stat(path: str, info: Mapping[str, Any]) -> FileStat:
     if info["type"] == "directory":
         return FileStat(path, mtime_ns=mtime_ns, is_dir=True, is_link=link)
     size = int(info["size"])
-    return FileStat(path, size, f"{size}:{_marker(fields)}", mtime_ns, is_link=link)
+    return FileStat(path, size, f"{size}:{_content_tag(fields)}", mtime_ns, is_link=link)
 
 
 def same_version(earlier: str, now: str) -> bool:
@@ -47,15 +47,15 @@ def same_version(earlier: str, now: str) -> bool:
     return earlier.partition(_UNVERSIONED)[0] == now.partition(_UNVERSIONED)[0]
 
 
-def _marker(fields: Mapping[str, Any]) -> str:
+def _content_tag(fields: Mapping[str, Any]) -> str:
     for name in _TAGS:
-        if name in fields and not str(fields[name]).startswith("W/"):  # A weak ETag is a clue.
+        if name in fields and not str(fields[name]).startswith("W/"):  # That marks a weak ETag.
             return f"{name}=" + str(fields[name]).strip('"')
-    clues = [
-        f"{name}={_seconds(fields[name]) or fields[name]}" for name in _CLUES if name in fields
+    weak = [
+        f"{name}={_seconds(fields[name]) or fields[name]}" for name in _WEAK_KEYS if name in fields
     ]
     # With nothing to go by, each look finds a new version, so that staleness stays bounded.
-    return ",".join(clues) or _UNVERSIONED + os.urandom(8).hex()
+    return ",".join(weak) or _UNVERSIONED + os.urandom(8).hex()
 
 
 def _seconds(moment: object) -> float | None:
