@@ -56,8 +56,8 @@ def test_any_slice_of_any_layout_equals_numpys(data, shape, dtype, is_tensorflow
     span, gap = draw(st.sampled_from([(16, 0), (64, 8), (2**20, 0), (2**20, 2**20)]))
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(_ranges, SPAN_BYTES=span, MAX_GAP_BYTES=gap),
-        mock.patch.multiple(_fetch, SPAN_BYTES=span, _MAX_SCRATCH_BYTES=4 * span),
+        mock.patch.multiple(_ranges, MAX_RANGE_BYTES=span, MAX_GAP_BYTES=gap),
+        mock.patch.multiple(_fetch, MAX_RANGE_BYTES=span, _MAX_SCRATCH_BYTES=4 * span),
     ):
         for name, content in files.items():
             Path(folder, name).write_bytes(content)

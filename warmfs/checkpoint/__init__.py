@@ -17,7 +17,7 @@ from warmfs.checkpoint._api import (
     load_into,
     open,
 )
-from warmfs.checkpoint._layout import CheckpointError
+from warmfs.checkpoint._errors import CheckpointError
 from warmfs.checkpoint._reader import Checkpoint, Tensor
 from warmfs.checkpoint._save import save, save_async
 

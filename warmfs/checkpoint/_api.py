@@ -6,18 +6,17 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, cast
 
 from warmfs.checkpoint import _devices, _into, _torch
-from warmfs.checkpoint._files import Files, while_importing
+from warmfs.checkpoint._arguments import Options, Url, parse_limit
+from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._formats import read_layout
 from warmfs.checkpoint._group import Ranks, joining
-from warmfs.checkpoint._layout import parse_limit
 from warmfs.checkpoint._locate import FILE_SUFFIXES, current_index, locate
 from warmfs.checkpoint._reader import Checkpoint, Framework, Names, listed, read_once, wants_of
 from warmfs.checkpoint._stream import Pacing, pacing_of_load
+from warmfs.checkpoint._threads import while_importing
 
-_Url = str | os.PathLike[str]
-_Options = Mapping[str, Any] | None
-
-_TF_PARSER = "warmfs.checkpoint._tf_bundle"  # With protobuf, it takes as long as a round trip.
+# Importing it, with protobuf, takes as long as a round trip.
+_TF_PARSER = "warmfs.checkpoint._tf_bundle"
 
 
 class _Unset(str):
@@ -28,12 +27,12 @@ _NUMPY = cast(Framework, _Unset("numpy"))
 
 
 def open(
-    url: _Url,
+    url: Url,
     *,
     framework: Framework = "numpy",
     cache: bool = False,
     variant: str | None = None,
-    storage_options: _Options = None,
+    storage_options: Options = None,
 ) -> Checkpoint:
     """Read a checkpoint's index, and leave its tensors until they are asked for.
 
@@ -43,7 +42,7 @@ def open(
 
 
 def load(
-    url: _Url,
+    url: Url,
     names: Names = None,
     *,
     framework: Framework = _NUMPY,
@@ -52,28 +51,31 @@ def load(
     variant: str | None = None,
     device: Any = None,
     group: Any = None,
-    storage_options: _Options = None,
+    storage_options: Options = None,
 ) -> dict[str, Any]:
-    """Read a checkpoint into new, writable arrays, by name.
+    """Read a checkpoint into new, writable arrays, and return them by name.
 
-    `url` is a file, a `*.index.json`, a TensorFlow prefix or its `.index`, or a folder with one
-    checkpoint. `names` selects tensors: a list, a function of the name, or a mapping from name to
-    the index to read, such as `{"embedding": slice(0, 1024)}`. `framework="torch"` returns CPU
-    tensors. `cache=True` also keeps the bytes in the RAM cache. `variant="fp16"` chooses such
-    files as `model.fp16.safetensors` in a folder.
-
-    `device` returns torch tensors on that device, copied while the rest downloads. With `group`, a
-    torch.distributed process group whose ranks all make this call, each byte is downloaded once.
+    - `url` is a file, a `*.index.json`, a TensorFlow prefix or its `.index`, or a folder with one
+      checkpoint.
+    - `names` selects tensors. It is a list, a function of the name, or a mapping from name to the
+      index to read, such as `{"embedding": slice(0, 1024)}`.
+    - `framework="torch"` returns CPU tensors in place of NumPy arrays.
+    - `progress=True` shows a progress bar.
+    - `cache=True` also keeps the bytes in the RAM cache.
+    - `variant="fp16"` chooses such files as `model.fp16.safetensors` in a folder.
+    - `device` returns torch tensors on that device, copied while the rest downloads.
+    - `group` is a torch.distributed process group whose ranks all make this call. Each byte is then
+      downloaded once.
 
     Raises `KeyError` for an unknown name, `FileNotFoundError` for a missing file or shard,
-    `CheckpointError` for a damaged one, `ChecksumError`, and `FileChangedError` if a file was
-    replaced meanwhile.
+    `CheckpointError` for a damaged one, `ChecksumError` if the bytes do not match a checksum, and
+    `FileChangedError` if a file was replaced meanwhile.
     """
     with joining(group) as ranks:
         if cache and ranks:
             raise ValueError("cache=True cannot be used with a group")
         framework, device = _target(framework, device)
-        names = names if names is None or callable(names) else listed(names)
+        names = _reusable(names)
         checkpoint = _open_for(url, names, framework, cache, variant, storage_options, ranks)
         wants = wants_of(checkpoint, names)
         pacing = pacing_of_load(device is not None and device.type != "cpu", ranks)
@@ -83,7 +85,7 @@ def load(
 
 
 def iter_tensors(
-    url: _Url,
+    url: Url,
     names: Names = None,
     *,
     framework: Framework = _NUMPY,
@@ -91,7 +93,7 @@ def iter_tensors(
     max_bytes: int | str = "2GiB",
     group: Any = None,
     variant: str | None = None,
-    storage_options: _Options = None,
+    storage_options: Options = None,
 ) -> Generator[tuple[str, Any], None, None]:
     """Yield each tensor's name and value as they arrive, in the order of the files.
 
@@ -106,7 +108,7 @@ def iter_tensors(
         with joining(group) as ranks:
             kind, place = _target(framework, device)
             pacing = Pacing(parse_limit("max_bytes", max_bytes), ranks)
-            selected = names if names is None or callable(names) else listed(names)
+            selected = _reusable(names)
             checkpoint = _open_for(url, selected, kind, False, variant, storage_options, ranks)
             wants = wants_of(checkpoint, selected)
             yield None
@@ -119,12 +121,12 @@ def iter_tensors(
 
 def load_into(
     module_or_state_dict: Any,
-    url: _Url,
+    url: Url,
     *,
     strict: bool = True,
     group: Any = None,
     variant: str | None = None,
-    storage_options: _Options = None,
+    storage_options: Options = None,
 ) -> _into.IncompatibleKeys:
     """Fill the tensors of a torch module, or those of a mapping, in place.
 
@@ -142,15 +144,16 @@ def load_into(
         return _into.fill(targets, checkpoint, strict, ranks)
 
 
-def list_variables(url: _Url, *, storage_options: _Options = None) -> list[tuple[str, list[int]]]:
+def list_variables(url: Url, *, storage_options: Options = None) -> list[tuple[str, list[int]]]:
     """Each tensor's name and shape, sorted, as `tf.train.list_variables` gives them."""
     return sorted(open(url, storage_options=storage_options).get_variable_to_shape_map().items())
 
 
-def latest_checkpoint(folder: _Url, *, storage_options: _Options = None) -> str | None:
-    """The prefix that the folder's `checkpoint` state file names. None if either is missing.
+def latest_checkpoint(folder: Url, *, storage_options: Options = None) -> str | None:
+    """The prefix of a folder's current TensorFlow checkpoint, as in `tf.train.latest_checkpoint`.
 
-    A damaged state file is an error, so that a job does not mistake it for a fresh start.
+    It is the one that the folder's `checkpoint` state file names, or None if either is missing. A
+    damaged state file is an error, so that a job does not mistake it for a fresh start.
     """
     files = Files(folder, storage_options)
     try:
@@ -163,6 +166,11 @@ def latest_checkpoint(folder: _Url, *, storage_options: _Options = None) -> str 
     return prefix
 
 
+def _reusable(names: Names) -> Mapping[str, Any] | Callable[[str], bool] | None:
+    """`names` may be an iterator, and is needed twice."""
+    return names if names is None or callable(names) else listed(names)
+
+
 def _target(framework: Framework, device: Any) -> tuple[Framework, Any]:
     if device is None:
         return framework, None
@@ -172,12 +180,12 @@ def _target(framework: Framework, device: Any) -> tuple[Framework, Any]:
 
 
 def _open_for(
-    url: _Url,
+    url: Url,
     names: Mapping[str, Any] | Callable[[str], bool] | None,
     framework: Framework,
     cache: bool,
     variant: str | None,
-    storage_options: _Options,
+    storage_options: Options,
     ranks: Ranks | None,
 ) -> Checkpoint:
     """Open no more shards than `names` needs. Ranks open all, so that they can plan alike."""
@@ -188,11 +196,11 @@ def _open_for(
 
 
 def _open(
-    url: _Url,
+    url: Url,
     framework: Framework,
     cache: bool,
     variant: str | None,
-    storage_options: _Options,
+    storage_options: Options,
     wanted: Callable[[str], bool] | None = None,
     read_all: bool = False,
 ) -> Checkpoint:
@@ -208,6 +216,6 @@ def _open(
         found = while_importing(_TF_PARSER, lambda: locate(files, files.url, is_folder))
     else:
         found = locate(files, files.url, is_folder, variant)
-    with files.blaming_changes():
+    with files.reporting_changes():
         found, layout = read_layout(files, found, wanted)
     return Checkpoint(files, found, layout, framework, cache)

@@ -26,8 +26,8 @@ def allocate(specs: Sequence[tuple[Shape, np.dtype[Any]]]) -> list[Array]:
     it is dropped.
     """
     counts = [math.prod(shape) for shape, _ in specs]
-    rooms = [_room(count, dtype) for count, (_, dtype) in zip(counts, specs, strict=True)]
-    total = sum(rooms)
+    sizes = [_mapped_size(count, dtype) for count, (_, dtype) in zip(counts, specs, strict=True)]
+    total = sum(sizes)
     if total < _HUGE_PAGE:
         return [np.empty(shape, dtype) for shape, dtype in specs]
     try:
@@ -36,19 +36,19 @@ def allocate(specs: Sequence[tuple[Shape, np.dtype[Any]]]) -> list[Array]:
         raise MemoryError(f"no memory for {total:,} bytes of tensors") from error
     prefer_huge_pages(memoryview(memory)[:total])
     arrays, at = [], 0
-    for (shape, dtype), count, room in zip(specs, counts, rooms, strict=True):
-        if not room:
+    for (shape, dtype), count, size in zip(specs, counts, sizes, strict=True):
+        if not size:
             arrays.append(np.empty(shape, dtype))
             continue
         # Every view of the array, and every torch tensor over it, keeps `owner` alive.
         owner = np.frombuffer(memory, dtype, count, at)
-        weakref.finalize(owner, _release, memory, at, room).atexit = False
+        weakref.finalize(owner, _release, memory, at, size).atexit = False
         arrays.append(owner.reshape(shape))
-        at += room
+        at += size
     return arrays
 
 
-def _room(count: int, dtype: np.dtype[Any]) -> int:
+def _mapped_size(count: int, dtype: np.dtype[Any]) -> int:
     size = count * dtype.itemsize
     return 0 if size < _MIN_MAPPED_BYTES or dtype.hasobject else size + -size % mmap.PAGESIZE
 

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from warmfs.cache._policies.ranges import merge_touching
+
 TRANSFER_BYTES = 4 << 20
 """The most that one collective moves."""
-# Ranks exchange what they have whenever each has downloaded this much, while the next downloads.
+# Ranks exchange what they have each time that every one has downloaded this much. The next round
+# downloads meanwhile.
 _ROUND_BYTES = 8 << 20
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
@@ -26,14 +29,8 @@ class Transfer(NamedTuple):
 
 
 def merged(ranges: Iterable[tuple[str, int, int]]) -> Ranges:
-    result: dict[str, list[tuple[int, int]]] = {}
-    for file, start, stop in sorted(ranges):
-        known = result.setdefault(file, [])
-        if known and start <= known[-1][1]:
-            known[-1] = known[-1][0], max(known[-1][1], stop)
-        elif start < stop:
-            known.append((start, stop))
-    return result
+    by_file = groupby(sorted(ranges), key=lambda each: each[0])
+    return {file: merge_touching(each[1:] for each in own) for file, own in by_file}
 
 
 def divide(wanted: Sequence[Ranges]) -> list[list[Transfer]]:

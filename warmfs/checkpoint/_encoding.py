@@ -9,13 +9,14 @@ import numpy as np
 
 from warmfs.checkpoint import _torch
 from warmfs.checkpoint._arrays import allocate
-from warmfs.checkpoint._layout import MAX_TENSORS, Shape, brief
+from warmfs.checkpoint._errors import brief
+from warmfs.checkpoint._layout import MAX_TENSORS, Shape
 from warmfs.checkpoint._safetensors import CODES, PREFIX_BYTES
 from warmfs.checkpoint._types import DTYPES, PACKED_FLOAT4, Array
 
-# What is not one run of bytes in this process is copied in pieces of at most this size.
-_PIECE_BYTES = 16 << 20
-# The safetensors library reads no larger one.
+# A tensor that is strided, or on a GPU, is copied in chunks of at most this size.
+_CHUNK_BYTES = 16 << 20
+# The safetensors library refuses a larger header.
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -101,21 +102,21 @@ def header(items: Sequence[Item], metadata: Mapping[str, str]) -> bytes:
     return len(text).to_bytes(PREFIX_BYTES, "little") + text
 
 
-def pieces(item: Item) -> Iterator[memoryview]:
+def chunks(item: Item) -> Iterator[memoryview]:
     """The item's bytes in order: its own memory if that is laid out as in the file."""
     value = item.value.detach() if _torch.is_tensor(item.value) else np.asarray(item.value)
-    for piece in _split(value) if item.nbytes else ():
-        if _torch.is_tensor(piece):
-            piece = _torch.to_array(piece.resolve_neg().contiguous().cpu(), item.type_name)
-        little = piece.dtype.newbyteorder("<") if piece.dtype.isbuiltin != 2 else piece.dtype
-        yield np.ascontiguousarray(piece, little).reshape(-1).view(np.uint8).data
+    for chunk in _split(value) if item.nbytes else ():
+        if _torch.is_tensor(chunk):
+            chunk = _torch.to_array(chunk.resolve_neg().contiguous().cpu(), item.type_name)
+        little = chunk.dtype.newbyteorder("<") if chunk.dtype.isbuiltin != 2 else chunk.dtype
+        yield np.ascontiguousarray(chunk, little).reshape(-1).view(np.uint8).data
 
 
 def _split(value: Any) -> Iterator[Any]:
     width = value.itemsize
-    if math.prod(value.shape) * width <= _PIECE_BYTES:
+    if math.prod(value.shape) * width <= _CHUNK_BYTES:
         yield value
-    elif rows := _PIECE_BYTES // (math.prod(value.shape[1:]) * width):
+    elif rows := _CHUNK_BYTES // (math.prod(value.shape[1:]) * width):
         for start in range(0, value.shape[0], rows):
             yield value[start : start + rows]
     else:
@@ -128,6 +129,6 @@ def snapshot(items: Sequence[Item]) -> list[Item]:
     copies: list[Array] = allocate([((item.nbytes,), DTYPES["uint8"]) for item in items])
     for item, copy in zip(items, copies, strict=True):
         at = 0
-        for piece in pieces(item):
-            copy[at : (at := at + len(piece))] = piece
+        for chunk in chunks(item):
+            copy[at : (at := at + len(chunk))] = chunk
     return [item._replace(value=copy) for item, copy in zip(items, copies, strict=True)]

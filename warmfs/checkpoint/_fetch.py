@@ -12,9 +12,16 @@ import numpy as np
 from warmfs._core.read.vectored import Extent, read_vectored
 from warmfs._util.checksums import CRCS
 from warmfs.checkpoint._arrays import allocate
+from warmfs.checkpoint._errors import wrong_checksum
 from warmfs.checkpoint._files import Files
-from warmfs.checkpoint._layout import Entry, Part, Shape, wrong_checksum
-from warmfs.checkpoint._ranges import SPAN_BYTES, Selection, Span, select, spans
+from warmfs.checkpoint._layout import Entry, Part, Shape
+from warmfs.checkpoint._ranges import (
+    MAX_RANGE_BYTES,
+    ElementRange,
+    Selection,
+    element_ranges,
+    select,
+)
 from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array, raw_dtype, swap_bytes
 
 Advance = Callable[[int], object]
@@ -31,6 +38,8 @@ _MAX_WAVE_JOBS = 1 << 18
 
 
 class Want(NamedTuple):
+    """One tensor that the caller wants, or a slice of it."""
+
     name: str
     entry: Entry
     selection: Selection | None
@@ -40,7 +49,7 @@ class Want(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
-        """That of the array to fill. Objects are read whole, and selected afterwards."""
+        """The shape of the array to fill. Objects are read whole, and selected afterwards."""
         whole = self.selection is None or self.entry.type_name in OBJECT_TYPES
         return self.selection.shape if self.selection and not whole else self.entry.shape
 
@@ -100,7 +109,7 @@ class _Job(NamedTuple):
     checks: Sequence[_InOrder] = ()
     finish: Callable[[memoryview], object] | None = None
     """Given the bytes on arrival. Scratch memory is reused afterwards."""
-    worth: int | None = None
+    progress_bytes: int | None = None
     """Its share of the progress bar, if that is not `size`."""
 
 
@@ -112,9 +121,9 @@ def fetch(
     fresh = iter(allocate(specs))
     arrays = [next(fresh) if want.out is None else want.out for want in wants]
     jobs = (job for want, array in zip(wants, arrays, strict=True) for job in _plan(want, array))
-    # A tenth more memory than the tensors, at most, unless they are small.
+    # Scratch memory is at most a tenth of the tensors' size, unless they are small.
     tenth = sum(array.nbytes for array in arrays) // 10
-    _run(files, jobs, min(max(tenth, SPAN_BYTES), _MAX_SCRATCH_BYTES), read, observe, advance)
+    _run(files, jobs, min(max(tenth, MAX_RANGE_BYTES), _MAX_SCRATCH_BYTES), read, observe, advance)
     for at, (_, entry, selection, _) in enumerate(wants):
         if entry.type_name in OBJECT_TYPES:
             arrays[at] = selection.take(arrays[at]) if selection else arrays[at]
@@ -133,25 +142,26 @@ def _plan(want: Want, array: Array) -> Iterable[_Job]:
     if not array.size:
         return ()
     part = entry.parts[0]
-    if selection is None and part.size <= SPAN_BYTES and part.start is None and not part.strides:
+    is_one_range = part.size <= MAX_RANGE_BYTES and part.start is None and not part.strides
+    if selection is None and is_one_range:
         # Nearly every tensor of a load comes this way, which is much cheaper than the general plan.
         check = part.checksum and partial(_check_whole, part, name)
         return (_Job(part.file, part.offset, part.size, _bytes_of(array), (), check),)
-    return _plan_spans(name, entry, selection or select(..., entry.shape), array)
+    return _plan_ranges(name, entry, selection or select(..., entry.shape), array)
 
 
-def _plan_spans(name: str, entry: Entry, selection: Selection, array: Array) -> Iterator[_Job]:
+def _plan_ranges(name: str, entry: Entry, selection: Selection, array: Array) -> Iterator[_Job]:
     out = array.reshape(-1).view(raw_dtype(array.itemsize)).reshape(selection.counts)
     for part in entry.parts:
-        whole, found = spans(part, selection.ranges, out)
+        whole, found = element_ranges(part, selection.ranges, out)
         checks = _checks(part, name) if whole else ()
-        for span in found:
-            if span.strides is None:
-                yield _Job(part.file, span.offset, span.size, _bytes_of(span.target), checks)
+        for source in found:
+            if source.strides is None:
+                yield _Job(part.file, source.offset, source.size, _bytes_of(source.target), checks)
             else:
-                gather = partial(_gather, span)
+                copy = partial(_copy_strided, source)
                 yield _Job(
-                    part.file, span.offset, span.size, None, checks, gather, span.target.nbytes
+                    part.file, source.offset, source.size, None, checks, copy, source.target.nbytes
                 )
 
 
@@ -159,9 +169,9 @@ def _bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _gather(span: Span, data: memoryview) -> None:
-    target = span.target
-    target[...] = np.ndarray(target.shape, target.dtype, data, strides=span.strides)
+def _copy_strided(source: ElementRange, data: memoryview) -> None:
+    target = source.target
+    target[...] = np.ndarray(target.shape, target.dtype, data, strides=source.strides)
 
 
 def _place_objects(
@@ -185,8 +195,8 @@ def verify(files: Files, entries: Mapping[str, Entry], advance: Advance | None) 
                 parts[part.file][part.offset, part.size] = name, part  # Tied tensors count once.
 
     def chunks(file: str, start: int, stop: int, checks: list[_InOrder]) -> Iterator[_Job]:
-        for offset in range(start, stop, SPAN_BYTES):
-            yield _Job(file, offset, min(SPAN_BYTES, stop - offset), None, checks)
+        for offset in range(start, stop, MAX_RANGE_BYTES):
+            yield _Job(file, offset, min(MAX_RANGE_BYTES, stop - offset), None, checks)
 
     def jobs(file: str) -> Iterator[_Job]:
         size, verifier = files.open(file).size, files.verifier(file)
@@ -214,7 +224,7 @@ def _run(
     observe: Observe | None,
     advance: Advance | None,
 ) -> None:
-    """Fetch the jobs in waves, each as large as the scratch memory allows: usually one."""
+    """Fetch the jobs in waves: as many at a time as the scratch memory allows, usually all."""
     scratch = memoryview(bytearray())
     for wave, borrowed in _waves(jobs, scratch_bytes):
         if borrowed > len(scratch):
@@ -258,4 +268,4 @@ def _arrived(
     for check in job.checks:
         check.add(job.offset, data)
     if advance:
-        advance(job.size if job.worth is None else job.worth)
+        advance(job.size if job.progress_bytes is None else job.progress_bytes)

@@ -1,27 +1,21 @@
 """The files of one checkpoint, each held at the version in which it was first opened."""
 
-import importlib
 import io
 import os
 import posixpath
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import IO, Any, TypeVar
 
 from warmfs._core.read.version import Version
-from warmfs._util.pool import Pool, Task
 from warmfs._util.urls import split_secrets
-from warmfs.checkpoint._layout import CheckpointError, bad, describe
+from warmfs.checkpoint._errors import CheckpointError, bad, describe
+from warmfs.checkpoint._threads import in_background, in_parallel
 from warmfs.errors import ChecksumError, FileChangedError, UnsupportedError, changed
 from warmfs.front._entry import ReadFile, resolve, storage_of, version_of
 
 T = TypeVar("T")
-Item = TypeVar("Item")
-
-_THREADS = 32
-_POOL = Pool("warmfs-checkpoint", _THREADS)
 
 
 class Files:
@@ -33,9 +27,9 @@ class Files:
     _ahead: str | None = None
     """The file that `open_ahead` has just asked about."""
     _listed: Mapping[str, str] = MappingProxyType({})
-    """The versions that `children` has found. A handle at one of those needs no second look."""
+    """The versions that `children` has listed. A handle at one of those needs no revalidation."""
     _login = _query = ""
-    """Those of a web address. Every file is asked for with them, and named without them."""
+    """The secret parts of a web address. They go into every request, and into no file's name."""
 
     def __init__(
         self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
@@ -88,7 +82,7 @@ class Files:
         if self._scheme:
             self._revalidate(url)
             self._ahead = url
-            _POOL.start(attempt)
+            in_background(attempt)
 
     def open_shards(
         self,
@@ -125,7 +119,7 @@ class Files:
     def stream(self, url: str, start: int = 0, size: int | None = None) -> IO[bytes]:
         """A file object that fetches only what is read. It may show just a part of the file."""
         file = self.open(url)
-        return io.BufferedReader(_Exact(file, start, file.size if size is None else size), 1)
+        return io.BufferedReader(_ExactReader(file, start, file.size if size is None else size), 1)
 
     def children(self, folder: str) -> tuple[set[str], set[str]]:
         """The names of the files, and of the folders, in a folder."""
@@ -171,8 +165,8 @@ class Files:
                 raise changed(url)
 
     @contextmanager
-    def blaming_changes(self) -> Iterator[None]:
-        """Files of two saves look like damage. If one has changed, say that instead."""
+    def reporting_changes(self) -> Iterator[None]:
+        """Files from two saves look like damage. If one has changed, raise `FileChangedError`."""
         try:
             yield
         except (CheckpointError, ChecksumError, FileNotFoundError) as damage:
@@ -203,25 +197,7 @@ class Files:
         return self._login + url.partition("://")[2] + self._query if self._scheme else url
 
 
-def while_importing(module: str, request: Callable[[], T]) -> T:
-    """Return `request()`, and use the wait to import a module that is likely to be needed."""
-    if module in sys.modules:
-        return request()
-    answer = _POOL.submit(request)
-    with suppress(ImportError):  # Whoever needs it will say so.
-        importlib.import_module(module)
-    return answer.result()
-
-
-def in_background(job: Callable[[], T]) -> Task[T]:
-    return _POOL.submit(job)
-
-
-def in_parallel(function: Callable[[Item], T], items: Collection[Item]) -> Iterator[T]:
-    return _POOL.map(function, items, 4 * _THREADS) if len(items) > 1 else map(function, items)
-
-
-class _Exact(io.RawIOBase):
+class _ExactReader(io.RawIOBase):
     """Reads a handle without its read-ahead, which would run on into the tensors."""
 
     def __init__(self, file: ReadFile, start: int, size: int) -> None:

@@ -1,10 +1,10 @@
-"""Which file in a folder holds the weights. Never a guess between two. No I/O."""
+"""Chooses the file in a folder that holds the weights. Two candidates are an error. No I/O."""
 
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from warmfs.checkpoint._layout import bad, brief
+from warmfs.checkpoint._errors import bad, brief
 
 STATE_FILE = "checkpoint"
 SAVED_MODEL_INDEX = "variables/variables.index"

@@ -3,10 +3,11 @@
 import posixpath
 from collections.abc import Callable
 
-from warmfs.checkpoint import _safetensors, _torch
+from warmfs.checkpoint import _safetensors, _torch_file
+from warmfs.checkpoint._errors import bad, brief
 from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._folders import SAVED_MODEL_INDEX, STATE_FILE
-from warmfs.checkpoint._layout import MAX_INDEX_BYTES, Layout, bad, brief
+from warmfs.checkpoint._layout import MAX_INDEX_BYTES, Layout
 from warmfs.checkpoint._locate import current_index
 from warmfs.checkpoint._shard_index import parse_shard_index
 from warmfs.checkpoint._torch_archive import ZIP_MAGIC, read_archive
@@ -45,7 +46,7 @@ def _is_safetensors(head: bytes) -> bool:
 
 
 def _is_torch(head: bytes) -> bool:
-    is_legacy = head.startswith(b"\x80") and _torch.LEGACY_MAGIC in head
+    is_legacy = head.startswith(b"\x80") and _torch_file.LEGACY_MAGIC in head
     return (head.startswith(ZIP_MAGIC) or is_legacy) and not _is_safetensors(head)
 
 
@@ -54,8 +55,8 @@ def _single(files: Files, url: str) -> Layout:
     head = file.pread(0, _HEAD_BYTES)
     if _is_torch(head):
         archive = read_archive(files.stream(url), url) if head.startswith(ZIP_MAGIC) else None
-        layout = _torch.read_layout(archive, url, file.size) if archive else None
-        return layout or _torch.read_whole(file, url, file.size)
+        layout = _torch_file.read_layout(archive, url, file.size) if archive else None
+        return layout or _torch_file.read_whole(file, url, file.size)
     if not _is_safetensors(head):
         for magic, hint in _LOOKALIKES.items():
             if head.startswith(magic) and head[8:9] != b"{":
@@ -77,7 +78,8 @@ def _sharded(files: Files, url: str, wanted: Callable[[str], bool] | None) -> La
     folder = posixpath.dirname(url)
     paths = {shard: posixpath.join(folder, shard) for shard in set(weight_map.values())}
     shard_of = {n: paths[shard] for n, shard in weight_map.items() if not wanted or wanted(n)}
-    # Nothing ties these shards to each other. So all are pinned at one moment.
+    # No checksum shows that these shards belong to one save, so all are opened at the same moment,
+    # which pins their versions.
     needed = {shard: name for name, shard in reversed(shard_of.items())}
     shards = files.open_shards(needed, lambda shard: _single(files, shard))
     entries = {}

@@ -24,7 +24,8 @@ from warmfs.checkpoint._types import DTYPES
 from warmfs.errors import FileChangedError
 from warmfs.plugins import FileStat
 
-# With more, requests share the link so evenly that all end together, and the exchange starts late.
+# With more, requests share the network so evenly that all end together, and the exchange starts
+# late.
 _ROUNDS_AHEAD = 4
 _TRANSFERS_IN_FLIGHT = 8
 
@@ -38,14 +39,14 @@ class _Failure(NamedTuple):
     text: str
 
 
-class _Piece(NamedTuple):
+class _Overlap(NamedTuple):
     """The part of a transfer that lies in one of this rank's extents."""
 
     number: int
     extent: Extent
 
 
-class _Spare(NamedTuple):
+class _Scratch(NamedTuple):
     """Room for one transfer."""
 
     host: memoryview
@@ -155,63 +156,63 @@ class Ranks:
     ) -> None:
         every_round = divide([ranges or {} for ranges in wanted])
         rounds = [[t for t in transfers if self._rank in t.ranks] for transfers in every_round]
-        pieces = _pieces([transfer for transfers in rounds for transfer in transfers], extents)
-        spares = self._spares()  # Now, while running out of memory can still be reported.
+        overlaps = _overlaps([transfer for transfers in rounds for transfer in transfers], extents)
+        buffers = self._scratch_buffers()  # Now, while running out of memory can be reported.
         missing = [len(extent.out) for extent in extents]
         for number in [number for number, size in enumerate(missing) if not size]:
             on_done(number)
         shares = [
-            [piece.extent for t in transfers if t.sender == self._rank for piece in pieces[t]]
+            [each.extent for t in transfers if t.sender == self._rank for each in overlaps[t]]
             for transfers in rounds
         ]
         with closing(_downloading(shares)) as downloads:
             for transfers in rounds:
                 next(downloads)
                 self.check()
-                self._exchange([t for t in transfers if len(t.ranks) > 1], pieces, spares)
-                for number, extent in (piece for t in transfers for piece in pieces[t]):
+                self._exchange([t for t in transfers if len(t.ranks) > 1], overlaps, buffers)
+                for number, extent in (overlap for t in transfers for overlap in overlaps[t]):
                     missing[number] -= len(extent.out)
                     if not missing[number]:
                         on_done(number)
 
-    def _spares(self) -> list[_Spare]:
+    def _scratch_buffers(self) -> list[_Scratch]:
         torch, gpu = self._torch, self._gpu
         return [
-            _Spare(host.data, gpu and torch.empty(TRANSFER_BYTES, dtype=torch.uint8, device=gpu))
+            _Scratch(host.data, gpu and torch.empty(TRANSFER_BYTES, dtype=torch.uint8, device=gpu))
             for host in allocate([((TRANSFER_BYTES,), DTYPES["uint8"])] * _TRANSFERS_IN_FLIGHT)
         ]
 
     def _exchange(
         self,
         transfers: list[Transfer],
-        pieces: dict[Transfer, list[_Piece]],
-        spares: list[_Spare],
+        overlaps: dict[Transfer, list[_Overlap]],
+        buffers: list[_Scratch],
     ) -> None:
         self._may_report = False
         running: deque[Callable[[], None]] = deque()
         for number, transfer in enumerate(transfers):
-            if len(running) == len(spares):
+            if len(running) == len(buffers):
                 running.popleft()()
-            extents = [piece.extent for piece in pieces[transfer]]
-            running.append(self._start(transfer, extents, spares[number % len(spares)]))
+            extents = [overlap.extent for overlap in overlaps[transfer]]
+            running.append(self._start(transfer, extents, buffers[number % len(buffers)]))
         for finish in running:
             finish()
         self._may_report = True
 
     def _start(
-        self, transfer: Transfer, extents: list[Extent], spare: _Spare
+        self, transfer: Transfer, extents: list[Extent], scratch: _Scratch
     ) -> Callable[[], None]:
         """Start sending or receiving, and return the function that waits for the end."""
         dist, group, sending = self._dist, self._group, transfer.sender == self._rank
         # Within one tensor the bytes move in place. Several tensors are packed together.
         packed = extents if len(extents) > 1 else []
-        buffer = spare.host[: transfer.stop - transfer.start] if packed else extents[0].out
+        buffer = scratch.host[: transfer.stop - transfer.start] if packed else extents[0].out
         places = [(buffer[e.offset - transfer.start :][: len(e.out)], e.out) for e in packed]
         for inside, out in places if sending else ():
             inside[:] = out
         host = tensor = self._torch.frombuffer(buffer, dtype=self._torch.uint8)
         if self._gpu:
-            tensor = spare.gpu[: len(buffer)]
+            tensor = scratch.gpu[: len(buffer)]
         if self._gpu and sending:
             tensor.copy_(host)
         sender = dist.get_global_rank(group, transfer.sender)
@@ -251,18 +252,20 @@ def _downloading(shares: list[list[Extent]]) -> Generator[None, None, None]:
             task.wait()
 
 
-def _pieces(transfers: list[Transfer], extents: Sequence[Extent]) -> dict[Transfer, list[_Piece]]:
+def _overlaps(
+    transfers: list[Transfer], extents: Sequence[Extent]
+) -> dict[Transfer, list[_Overlap]]:
     """Where each transfer's bytes go. The transfers must cover the extents."""
     ordered = sorted(transfers)
     starts = [transfer[:2] for transfer in ordered]
-    pieces = defaultdict(list)
+    overlaps = defaultdict(list)
     for number, (version, offset, out) in enumerate(extents):
         at = bisect_right(starts, (version.stat.path, offset)) - 1
         while out:
             size = min(ordered[at].stop - offset, len(out))
-            pieces[ordered[at]].append(_Piece(number, Extent(version, offset, out[:size])))
+            overlaps[ordered[at]].append(_Overlap(number, Extent(version, offset, out[:size])))
             at, offset, out = at + 1, offset + size, out[size:]
-    return pieces
+    return overlaps
 
 
 def _error_of(rank: int, failure: _Failure) -> Exception:

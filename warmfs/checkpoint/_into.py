@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmfs.checkpoint import _devices, _torch
+from warmfs.checkpoint._errors import brief
 from warmfs.checkpoint._fetch import Want
 from warmfs.checkpoint._group import Ranks
-from warmfs.checkpoint._layout import brief
 from warmfs.checkpoint._ranges import Index
 from warmfs.checkpoint._reader import Checkpoint, read_once, wants_of
 from warmfs.checkpoint._stream import pacing_of_load
@@ -37,7 +37,7 @@ class Targets:
         self.has_torch = any(map(_torch.is_tensor, self.values.values()))
 
     def commit(self) -> None:
-        """A module's hooks may have given copies of its tensors, which it has to take back."""
+        """Load the values into a module whose `state_dict` gave copies of its own tensors."""
         if self.module is not None:
             own = {*map(id, self.module.parameters()), *map(id, self.module.buffers())}
             if not own.issuperset(map(id, self.values.values())):
@@ -59,7 +59,7 @@ def fill(
                 _copy(places[name], value, checkpoint[name].type_name)
             del value
     if tensors := list(filter(_torch.is_tensor, found.values())):
-        # Autograd must learn of the writes that went past torch.
+        # The download wrote to their memory without torch, so autograd must be told.
         _torch.import_torch().autograd.graph.increment_version(tensors)
         _devices.synchronize(tensor.device for tensor in tensors)
     targets.commit()

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from warmfs._settings import parse_size
-from warmfs.errors import ChecksumError
+from warmfs.checkpoint._errors import bad, brief
 
 # Limits on what a file may claim. The largest public models have about 140,000 tensors, in a few
 # hundred shards, with an index of 15 MB.
@@ -15,31 +14,6 @@ MAX_SHARDS = 99_999
 MAX_RANK = 32  # NumPy 1 allows no more.
 
 Shape = tuple[int, ...]
-
-
-class CheckpointError(OSError, ValueError):
-    """A file is not a checkpoint, is damaged, or holds something that cannot be returned."""
-
-    __module__ = "warmfs.checkpoint"
-
-
-def describe(file: str, problem: str, tensor: str | None = None) -> str:
-    """Word an error. Names come from files, so they are quoted and kept short."""
-    return f"{file!r}: {'' if tensor is None else f'tensor {brief(tensor)}: '}{problem}"
-
-
-def bad(file: str, problem: str, tensor: str | None = None) -> CheckpointError:
-    return CheckpointError(describe(file, problem, tensor))
-
-
-def wrong_checksum(file: str, tensor: str) -> ChecksumError:
-    problem = "its checksum is wrong; the file is damaged, or belongs to another save"
-    return ChecksumError(describe(file, problem, tensor))
-
-
-def brief(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 200 else text[:200] + "..."
 
 
 class Part(NamedTuple):
@@ -84,17 +58,6 @@ def element_count(shape: Shape, file: str, tensor: str) -> int:
     if (shape and min(shape) < 0) or (count or math.prod(filter(None, shape))) >= 1 << 58:
         raise bad(file, f"the shape {brief(list(shape))} is impossible", tensor)
     return count
-
-
-def parse_limit(name: str, value: int | str) -> int:
-    """The bytes that the argument `name` allows."""
-    try:
-        size = parse_size(value)
-    except ValueError as error:
-        raise ValueError(f"{name}={value!r}: {error}") from None
-    if not size:
-        raise ValueError(f"{name} must be above 0")
-    return size
 
 
 def check_count(count: int, file: str) -> None:

@@ -4,9 +4,9 @@ import posixpath
 from collections.abc import Callable, Collection
 from functools import partial
 
+from warmfs.checkpoint._errors import brief, describe
 from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._folders import SAVED_MODEL_INDEX, STATE_FILE, choose, usual_names
-from warmfs.checkpoint._layout import brief, describe
 from warmfs.errors import UnsupportedError
 
 FILE_SUFFIXES = (".safetensors", ".json", ".index", ".pt", ".pth", ".bin", ".pb")
@@ -54,7 +54,7 @@ def current_index(files: Files, folder: str) -> str:
 
     state = posixpath.join(folder, STATE_FILE)
     recorded = parse_state(files.read_all(state, MAX_STATE_BYTES), state)
-    files.forget(state)  # A later save moves it on, and leaves this checkpoint as it is.
+    files.forget(state)  # A later save changes it, though this checkpoint is unchanged.
     found = _first([partial(_opened, files, f"{p}.index") for p in candidates(recorded, folder)])
     if found is None:
         raise FileNotFoundError(describe(state, f"it names {brief(recorded)}, which is missing"))
@@ -75,7 +75,7 @@ def _first(attempts: Collection[Callable[[], str]]) -> str | None:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             pass
         except PermissionError as error:
-            # Stores say this of a missing object too, to someone who may read but not list.
+            # Stores also deny a missing object, to a caller who may read but not list.
             denied = denied or error
     if denied:
         raise denied
@@ -85,11 +85,11 @@ def _first(attempts: Collection[Callable[[], str]]) -> str | None:
 def _in_folder(files: Files, folder: str, variant: str | None) -> str:
     try:
         names, folders = files.children(folder)
-    except (PermissionError, UnsupportedError) as refusal:
+    except (PermissionError, UnsupportedError) as list_error:
         guesses = usual_names(variant) + ([SAVED_MODEL_INDEX] if variant is None else [])
         if found := _first([partial(_opened, files, posixpath.join(folder, n)) for n in guesses]):
             return found
-        if isinstance(refusal, UnsupportedError):
+        if isinstance(list_error, UnsupportedError):
             raise FileNotFoundError(describe(folder, "it has no file of a usual name")) from None
         raise
     try:

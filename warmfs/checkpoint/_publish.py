@@ -1,8 +1,9 @@
 """Replaces a checkpoint of several files in one step.
 
-The data files of each save have new names, so they disturb no reader. The index that names them
-comes last, and only if the index is still the one that the save began from. Every other save that
-had begun has then lost, so all older data files can go, those of killed saves included.
+The data files of each save have new names, so they disturb no reader. The index that names them is
+written last, and only if the index is still the one that the save began from. Once that write has
+succeeded, every other save that was under way is bound to fail. So all older data files can be
+deleted, those of killed saves included.
 """
 
 import json
@@ -18,7 +19,7 @@ from warmfs._core.storage import CREATE, OVERWRITE, WriteOptions, writable_path
 from warmfs._core.tree.changes import make_directories
 from warmfs._core.tree.delete import Deletion
 from warmfs._core.write.file import WriteFile
-from warmfs.checkpoint._files import in_background
+from warmfs.checkpoint._threads import in_background
 from warmfs.errors import FileChangedError
 from warmfs.front._entry import resolve, storage_of
 from warmfs.plugins import Capability, FileStat
@@ -42,7 +43,8 @@ class Folder:
     def __init__(
         self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
     ) -> None:
-        self._fs, self.path = resolve(url, storage_options)  # It pickles, and a storage does not.
+        # A filesystem can be pickled, and a `Storage` cannot.
+        self._fs, self.path = resolve(url, storage_options)
 
     @property
     def key(self) -> str:
@@ -101,7 +103,7 @@ class Folder:
         deletion.add_entries(FileStat(self._path(name)) for name in names)
         deletion.run()
 
-    def tidy(self, names: Sequence[str]) -> None:
+    def delete_unused(self, names: Sequence[str]) -> None:
         """Delete files that no checkpoint uses. A save does not fail for leaving them."""
         try:
             self.delete(names)
@@ -112,7 +114,7 @@ class Folder:
         return posixpath.join(self.path, name)
 
 
-class Names(NamedTuple):
+class FileNames(NamedTuple):
     """The names of one safetensors checkpoint, as transformers spells them."""
 
     stem: str
@@ -136,36 +138,37 @@ class Names(NamedTuple):
         return folder.matching(f"{self.stem}{self.variant}-", pattern)
 
 
-def publish_single(folder: Folder, names: Names, fill: Fill) -> None:
-    """Readers look for the single file before an index, so writing it is the one step."""
+def publish_single(folder: Folder, names: FileNames, fill: Fill) -> None:
+    """Save one file. Readers prefer it to an index, so writing it replaces the checkpoint."""
 
-    def look() -> tuple[str | None, list[str]]:
-        with suppress(PermissionError):  # The right to write is enough.
+    def find_old_shards() -> tuple[str | None, list[str]]:
+        with suppress(PermissionError):  # A save must work with permission to write alone.
             # An index beside a single file belongs to a save that is about to delete that file.
-            if (index := folder.version(names.index_file)) and not folder.version(
-                names.single_file
-            ):
+            index = folder.version(names.index_file)
+            if index and not folder.version(names.single_file):
                 return index, names.shards_in(folder)
         return None, []
 
-    def fill_while_looking(file: WriteFile) -> None:
+    def fill_and_wait(file: WriteFile) -> None:
         fill(file)
-        earlier.result()  # An index that comes after this file belongs to a later save.
+        # The search must end before this file is committed, since an index that appears after that
+        # belongs to a later save.
+        earlier.result()
 
-    earlier = in_background(look)
-    folder.write(names.single_file, fill_while_looking)
+    earlier = in_background(find_old_shards)
+    folder.write(names.single_file, fill_and_wait)
     index, shards = earlier.result()
     try:
         if index and folder.version(names.index_file) == index:
             folder.delete([names.index_file])
-            folder.tidy(shards)
+            folder.delete_unused(shards)
     except OSError as error:
         _log.warning("the shards of an earlier save are left in %r: %s", folder.path, error)
 
 
 def publish_shards(
     folder: Folder,
-    names: Names,
+    names: FileNames,
     shards: Sequence[tuple[Iterable[str], Fill]],
     metadata: Mapping[str, Any],
 ) -> None:
@@ -180,14 +183,14 @@ def publish_shards(
         for name, (_, fill) in zip(new, shards, strict=True):
             folder.write(name, fill)
     except BaseException:
-        folder.tidy(new)
+        folder.delete_unused(new)
         raise
     try:
         folder.replace(names.index_file, index, text.encode())
     except FileChangedError:  # After any other error the index may be there, and need them.
-        folder.tidy(new)
+        folder.delete_unused(new)
         raise
-    # An earlier single file hides the index, so here the one step is its deletion.
+    # An earlier single file hides the index, so this save takes effect when that file is deleted.
     if single and folder.version(names.single_file) == single:
         folder.delete([names.single_file])
-    folder.tidy(old)
+    folder.delete_unused(old)

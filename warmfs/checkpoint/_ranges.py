@@ -12,8 +12,8 @@ from warmfs.checkpoint._types import Array
 _Axis = SupportsIndex | slice | EllipsisType | None
 Index = _Axis | tuple[_Axis, ...]
 
-# The most bytes in one span: what a scratch buffer must hold, and a step of the progress bar.
-SPAN_BYTES = 16 << 20
+# The most bytes in one range: what a scratch buffer must hold, and a step of the progress bar.
+MAX_RANGE_BYTES = 16 << 20
 # A gap up to this is read through. It takes a tenth as long as a request's wait for its first byte.
 MAX_GAP_BYTES = 256 << 10
 
@@ -37,7 +37,7 @@ class Selection(NamedTuple):
         return array[(*slices, ...)].reshape(self.shape).copy()
 
 
-class Span(NamedTuple):
+class ElementRange(NamedTuple):
     """A range of a file, and the elements of the result that it holds."""
 
     offset: int
@@ -86,10 +86,12 @@ def _integer(item: object) -> int:
     raise TypeError(f"index with integers, slices, ... and None, not {type(item).__name__}")
 
 
-def spans(part: Part, ranges: tuple[range, ...], out: Array) -> tuple[bool, Iterator[Span]]:
-    """Whether all of `part` is wanted, and the spans that bring its share of `out`.
+def element_ranges(
+    part: Part, ranges: tuple[range, ...], out: Array
+) -> tuple[bool, Iterator[ElementRange]]:
+    """Whether all of `part` is wanted, and the ranges of its file that hold its share of `out`.
 
-    `out` has one axis for each of `ranges`. The spans of a whole, dense part tile it in order.
+    `out` has one axis for each of `ranges`. The ranges of a whole, dense part tile it in order.
     """
     strides = part.strides or [
         math.prod(part.shape[axis + 1 :]) * out.itemsize for axis in range(len(part.shape))
@@ -114,15 +116,17 @@ def spans(part: Part, ranges: tuple[range, ...], out: Array) -> tuple[bool, Iter
     return whole, _cut(offset, tuple(steps[axis] for axis in order), out.transpose(order))
 
 
-def _cut(offset: int, steps: Shape, target: Array) -> Iterator[Span]:
-    """Halve the box, along the axis with the longest step, until one span can hold it."""
+def _cut(offset: int, steps: Shape, target: Array) -> Iterator[ElementRange]:
+    """Halve the box, along the axis with the longest step, until one range can hold it."""
     size, widest_gap, dense = target.itemsize, 0, True
     for count, step in zip(reversed(target.shape), reversed(steps), strict=True):
         if count > 1:
             widest_gap, dense = max(widest_gap, step - size), dense and step == size
             size += (count - 1) * step
-    if size <= SPAN_BYTES and widest_gap <= MAX_GAP_BYTES:
-        yield Span(offset, size, target, None if dense and target.flags.c_contiguous else steps)
+    if size <= MAX_RANGE_BYTES and widest_gap <= MAX_GAP_BYTES:
+        yield ElementRange(
+            offset, size, target, None if dense and target.flags.c_contiguous else steps
+        )
         return
     axis = next(axis for axis, count in enumerate(target.shape) if count > 1)
     before, half = (slice(None),) * axis, target.shape[axis] // 2

@@ -9,10 +9,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from warmfs.checkpoint import _fetch, _torch
+from warmfs.checkpoint._errors import bad, brief, describe
 from warmfs.checkpoint._fetch import Want
 from warmfs.checkpoint._files import Files
 from warmfs.checkpoint._group import Ranks
-from warmfs.checkpoint._layout import Entry, Layout, Shape, bad, brief, check_within, describe
+from warmfs.checkpoint._layout import Entry, Layout, Shape, check_within
 from warmfs.checkpoint._ranges import Index, select
 from warmfs.checkpoint._stream import Pacing, stream
 from warmfs.checkpoint._types import DTYPES, OBJECT_TYPES, Array
@@ -35,14 +36,18 @@ class Tensor:
     def __init__(self, checkpoint: "Checkpoint", name: str, entry: Entry) -> None:
         self._checkpoint = checkpoint
         self.name = name
+        """Its name in the checkpoint."""
         self.shape: Shape = entry.shape
+        """The length of each axis."""
         self.dtype: np.dtype[Any] = DTYPES.get(entry.type_name, np.dtype("V"))
-        """That of the NumPy array: `object` for strings, and void if it cannot be read."""
+        """The NumPy dtype that it is read as: `object` for strings, and void if unreadable."""
         self.type_name = entry.type_name
         """As stored: the dtype's name, or one such as "string" or "qint8"."""
         self.nbytes = entry.nbytes
+        """The size of its elements in bytes."""
 
     def read(self) -> Any:
+        """Read the whole tensor, as an array of the checkpoint's `framework`."""
         return self._checkpoint._read({self.name: ...}, False)[self.name]
 
     def __getitem__(self, index: Index) -> Any:
@@ -74,7 +79,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._layout = layout
         self._framework = framework
         self._cache = cache
-        self._vouched: frozenset[str] = frozenset()  # Shards known to be no newer than the index.
+        self._same_save: frozenset[str] = frozenset()  # Shards known to be no newer than the index.
         self.url = url
         """The file that lists the tensors."""
 
@@ -110,8 +115,10 @@ class Checkpoint(Mapping[str, Tensor]):
         return f"<Checkpoint {self.url!r}: {self.format}, {len(self)} tensors>"
 
     def load(self, names: Names = None, *, progress: bool = False) -> dict[str, Any]:
-        """Read many tensors in one plan. See `warmfs.checkpoint.load`."""
-        return self._load(names, progress)
+        """Read many tensors together, by name. The arguments are as in `warmfs.checkpoint.load`."""
+        result = self._read(self._indices(names), progress)
+        self._check_unchanged()
+        return result
 
     def verify(self, *, progress: bool = False) -> None:
         """Read every file through a small buffer and check every checksum that there is.
@@ -119,7 +126,7 @@ class Checkpoint(Mapping[str, Tensor]):
         Raises what a `load` would. A safetensors file has only the store's checksum.
         """
         entries = self._layout.entries
-        with self._files.blaming_changes():
+        with self._files.reporting_changes():
             self._open_shards(entries.items())
             total = sum(self._files.open(url).size for url in self._files.opened())
             with self._progress(progress, total) as advance:
@@ -129,17 +136,19 @@ class Checkpoint(Mapping[str, Tensor]):
     # TensorFlow's CheckpointReader.
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Each tensor's shape by name, as from TensorFlow's `CheckpointReader`."""
         return {name: list(entry.shape) for name, entry in self._layout.entries.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, np.dtype[Any]]:
-        """NumPy's dtypes stand in for TensorFlow's."""
+        """Each tensor's dtype by name, as from TensorFlow's `CheckpointReader`, but NumPy's."""
         return {name: tensor.dtype for name, tensor in self.items()}
 
     def has_tensor(self, name: str) -> bool:
+        """The same as `name in checkpoint`."""
         return name in self
 
     def get_tensor(self, name: str) -> Any:
-        """As in TensorFlow, a NumPy array with no axes comes as a scalar, or as `bytes`."""
+        """Read a whole tensor. As in TensorFlow, one with no axes comes as a scalar or `bytes`."""
         value = self[name].read()
         return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
@@ -149,19 +158,15 @@ class Checkpoint(Mapping[str, Tensor]):
             raise unknown_name(name, entries, self.url)
         return entries[name]
 
-    def _load(self, names: Names, progress: bool) -> dict[str, Any]:
-        result = self._read(self._indices(names), progress)
-        self._check_unchanged()
-        return result
-
     def _indices(self, names: Names) -> Mapping[str, Index]:
         if names is None or callable(names):
             return dict.fromkeys(filter(names, self) if names else self, ...)
         return listed(names)
 
     def _check_unchanged(self) -> None:
-        # A shard that was replaced after its last byte arrived is the only sign that another had
-        # been replaced before its first. TensorFlow's index has checksums that tell instead.
+        # A writer may have replaced one shard before we opened it, and another after we read it.
+        # Only a check of every version at the end shows that. TensorFlow's index has checksums that
+        # show it instead.
         if self.format != "tensorflow" and len(self._files.opened()) > 1:
             self._files.check_unchanged()
 
@@ -184,12 +189,14 @@ class Checkpoint(Mapping[str, Tensor]):
             copied = (w for w in resident if w.entry.type_name in DTYPES)
             self._check_views([*stored, *(w for w in copied if copy_resident or w.selection)])
         total = sum(want.nbytes for want in stored) if progress else 0
-        with self._files.blaming_changes():
+        with self._files.reporting_changes():
             shards = self._open_shards(want[:2] for want in stored)
             if self.format == "tensorflow" and any(want.selection for want in stored):
-                self._vouch(shards)
+                self._check_same_save(shards)
             if pacing.ranks:
-                pacing = pacing._replace(max_bytes=self._join(pacing.ranks, shards, pacing))
+                pacing = pacing._replace(
+                    max_bytes=self._agree_with_ranks(pacing.ranks, shards, pacing)
+                )
             with self._progress(progress, total) as advance:
                 arrays = stream(self._files, self._layout, stored, pacing, self._cache, advance)
                 with closing(arrays):
@@ -202,11 +209,12 @@ class Checkpoint(Mapping[str, Tensor]):
         for want in resident:
             yield want.name, _from_memory(want, to_torch, copy_resident)
 
-    def _join(self, ranks: Ranks, shards: frozenset[str], pacing: Pacing) -> float:
+    def _agree_with_ranks(self, ranks: Ranks, shards: frozenset[str], pacing: Pacing) -> float:
         """Check that all ranks have opened the same files, and return the smallest budget."""
         files = self._files
         for url in shards:
-            files.open(url).pread(0, 1)  # Others may fetch all the rest, so this proves the right.
+            # Other ranks may download all of it. This read proves that this rank is allowed to.
+            files.open(url).pread(0, 1)
         stats = [files.version(url).stat for url in (self.url, *files.opened())]
         return ranks.agree(stats, pacing.max_bytes)
 
@@ -252,11 +260,14 @@ class Checkpoint(Mapping[str, Tensor]):
             check_within(part, sizes[part.file], name)
         return frozenset(needed)
 
-    def _vouch(self, shards: frozenset[str]) -> None:
-        """A slice has no checksum to show that its shard is of the same save as the index."""
-        if not shards <= self._vouched:
-            self._files.check_unchanged([self.url, *(shards - self._vouched)])
-            self._vouched |= shards
+    def _check_same_save(self, shards: frozenset[str]) -> None:
+        """Check that these shards and the index are current, and so belong to the same save.
+
+        A whole tensor's checksum would show that, but a slice has none.
+        """
+        if not shards <= self._same_save:
+            self._files.check_unchanged([self.url, *(shards - self._same_save)])
+            self._same_save |= shards
 
     @contextmanager
     def _progress(self, shown: bool, total: int) -> Iterator[_fetch.Advance | None]:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
+from warmfs.checkpoint._errors import bad, brief
 from warmfs.checkpoint._layout import (
     Entry,
     Layout,
     Part,
-    bad,
-    brief,
     check_count,
     check_disjoint,
     check_index_size,

@@ -13,9 +13,11 @@ from warmfs._util.fork import reset_after_fork
 from warmfs._util.latch import Latch
 from warmfs._util.reentry import calls
 from warmfs.checkpoint import _encoding, _torch
+from warmfs.checkpoint._arguments import Options, Url, parse_limit
 from warmfs.checkpoint._encoding import Item
-from warmfs.checkpoint._layout import MAX_SHARDS, brief, parse_limit
-from warmfs.checkpoint._publish import Folder, Names, publish_shards, publish_single
+from warmfs.checkpoint._errors import brief
+from warmfs.checkpoint._layout import MAX_SHARDS
+from warmfs.checkpoint._publish import FileNames, Folder, publish_shards, publish_single
 from warmfs.errors import FileChangedError
 
 _log = logging.getLogger("warmfs.write")
@@ -26,24 +28,26 @@ _OTHER_SUFFIXES = (".pt", ".pth", ".bin", ".json", ".index", ".npz")
 
 def save(
     tensors: Mapping[str, Any],
-    url: str | os.PathLike[str],
+    url: Url,
     *,
     max_shard_size: int | str = "5GB",
     metadata: Mapping[str, str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Options = None,
 ) -> None:
-    """Write arrays or torch tensors as safetensors, straight from their own memory.
+    """Write a mapping from names to arrays or torch tensors as safetensors, without copying them.
 
     `url` is a folder, which gets `model.safetensors`, or a name that ends in `.safetensors`. Past
-    `max_shard_size` there are shards and an index in that file's place. Readers find either the
-    whole of the old checkpoint or the whole of this one, also after a failure or a kill.
+    `max_shard_size` there are shards and an index in that file's place. `metadata` goes into each
+    file's header. Readers find either the whole of the old checkpoint or the whole of this one,
+    also after a failure or a kill.
 
     Raises `TypeError` or `ValueError` before it writes anything, and `FileChangedError` if another
     process has saved shards there meanwhile.
     """
     job = _Save(_encoding.items_of(tensors), url, max_shard_size, metadata, storage_options)
     for earlier in _background.of(job.key):
-        if calls.depth:  # A signal handler: what it interrupted may hold up that thread.
+        # A signal handler must not wait: the call that it interrupted may be holding up that save.
+        if calls.depth:
             earlier.superseded = True
         else:
             earlier.ended.wait()
@@ -52,16 +56,17 @@ def save(
 
 def save_async(
     tensors: Mapping[str, Any],
-    url: str | os.PathLike[str],
+    url: Url,
     *,
     max_shard_size: int | str = "5GB",
     metadata: Mapping[str, str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Options = None,
 ) -> Future[None]:
     """Copy the tensors into memory, and `save` that copy on another thread.
 
-    The tensors may be changed as soon as this returns. The program waits for the save before it
-    exits.
+    The tensors may be changed as soon as this returns. The future gives the save's error, which is
+    also logged. Saves to one place take effect in the order of the calls, and the program waits for
+    them before it exits.
     """
     job = _Save(_encoding.items_of(tensors), url, max_shard_size, metadata, storage_options)
     job.take_snapshot()
@@ -74,10 +79,10 @@ class _Save:
     def __init__(
         self,
         items: list[Item],
-        url: str | os.PathLike[str],
+        url: Url,
         max_shard_size: int | str,
         metadata: Mapping[str, str] | None,
-        storage_options: Mapping[str, Any] | None,
+        storage_options: Options,
     ) -> None:
         self.url = os.fspath(url)
         self._folder, self._names = _place(self.url, storage_options)
@@ -106,13 +111,14 @@ class _Save:
                 shards = list(zip(names, fills, strict=True))
                 publish_shards(self._folder, self._names, shards, {"total_size": self._total})
         finally:
-            self._shards = []  # A future's error keeps this object, and need not keep a snapshot.
+            # A future's error keeps this object alive, so let go of the snapshot.
+            self._shards = []
 
     def _write(self, number: int, file: WriteFile) -> None:
         file.write(self._headers[number])
         for item in self._shards[number]:
-            for piece in _encoding.pieces(item):
-                file.write(piece)
+            for chunk in _encoding.chunks(item):
+                file.write(chunk)
                 if self.superseded:
                     raise FileChangedError(f"a later save to {self.url!r} has taken its place")
 
@@ -164,7 +170,7 @@ class _Background:
 _background = _Background()
 
 
-def _place(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Folder, Names]:
+def _place(url: str, storage_options: Options) -> tuple[Folder, FileNames]:
     if url.endswith(_OTHER_SUFFIXES):
         raise ValueError(
             f"{url!r} would mislead: name a folder, or a file that ends in {_SUFFIX!r}. "
@@ -172,7 +178,7 @@ def _place(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Folder,
         )
     folder = Folder(url, storage_options)
     stem = folder.step_up().removesuffix(_SUFFIX) if url.endswith(_SUFFIX) else "model"
-    return folder, Names(stem)
+    return folder, FileNames(stem)
 
 
 def _checked(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,8 @@
 import posixpath
 from typing import Any
 
-from warmfs.checkpoint._layout import MAX_SHARDS, bad, brief, check_count
+from warmfs.checkpoint._errors import bad, brief
+from warmfs.checkpoint._layout import MAX_SHARDS, check_count
 from warmfs.checkpoint._text import decode, json_object
 
 

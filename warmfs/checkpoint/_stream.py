@@ -22,8 +22,8 @@ from warmfs.checkpoint._types import Array
 
 # For tensors on their way to another type or device. It keeps 32 connections busy.
 _STAGING_BYTES = 128 << 20
-# Batches start small, so that the first tensor comes soon, and double until even one that is half
-# full has requests as large as a stream's.
+# Batches start small, so that the first tensor comes soon. They double up to a size at which even a
+# half-full one is fetched in requests as large as a stream's.
 _FIRST_BATCH_BYTES, _MAX_BATCH_BYTES = 8 << 20, 128 << 20
 _MIN_BATCHES_AHEAD = 4
 
@@ -129,7 +129,8 @@ def _batches(layout: Layout, wants: list[Want], pacing: Pacing) -> list[list[Wan
     place = {name: at for at, name in enumerate(order)}
     wants = sorted(wants, key=lambda want: place[want.name])
     if pacing.ranks:
-        # Ranks may want different tensors. A cut of the whole checkpoint is the same on each.
+        # Ranks may want different tensors. Batches that are cut from the whole checkpoint are the
+        # same on every rank.
         every = cut((entries[name].nbytes for name in order), math.inf, pacing.max_bytes)
         numbers = [every[place[want.name]] for want in wants]
     else:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from warmfs.checkpoint._layout import bad, brief
+from warmfs.checkpoint._errors import bad, brief
 
 
 def decode(data: bytes, file: str) -> str:

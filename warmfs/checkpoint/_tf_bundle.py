@@ -8,13 +8,13 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from warmfs.checkpoint._errors import bad
 from warmfs.checkpoint._layout import (
     MAX_SHARDS,
     Entry,
     Layout,
     Part,
     Shape,
-    bad,
     check_disjoint,
     element_count,
 )
@@ -127,7 +127,7 @@ class _Bundle:
         where = f"the slice [{', '.join(f'{a}:{a + n}' for a, n in box)}]"
         if not all(0 <= a <= a + n <= dim for (a, n), dim in zip(box, shape, strict=True)):
             raise bad(self._file, f"{where} is outside the shape {list(shape)}", name)
-        # Taking the record out keeps a slice that is named a million times from costing that.
+        # The record is removed, so that a slice which is named a million times fails at the second.
         value = self._records.pop(slice_key(key, extents), None)
         if value is None:
             raise bad(self._file, f"{where} is missing, or named twice", name)

@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from warmfs._util.checksums import crc32c
-from warmfs.checkpoint._layout import Entry, Part, bad, wrong_checksum
+from warmfs.checkpoint._errors import bad, wrong_checksum
+from warmfs.checkpoint._layout import Entry, Part
 from warmfs.checkpoint._tf_table import varint
 from warmfs.checkpoint._types import Array
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from google.protobuf import text_format
 
-from warmfs.checkpoint._layout import bad, brief
+from warmfs.checkpoint._errors import bad, brief
 from warmfs.checkpoint._text import decode
 from warmfs.checkpoint._tf_messages import StateMessage
 from warmfs.errors import PluginError

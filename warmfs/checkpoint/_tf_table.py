@@ -6,7 +6,8 @@ A table is data blocks, an index block that points at them, and a footer that po
 from collections.abc import Iterator
 
 from warmfs._util.checksums import crc32c
-from warmfs.checkpoint._layout import bad, check_count, check_index_size
+from warmfs.checkpoint._errors import bad
+from warmfs.checkpoint._layout import check_count, check_index_size
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 
@@ -86,9 +87,9 @@ class _Table:
             raise bad(self._file, f"the index uses the unknown compression {compression}")
         self._block_bytes += varint(block, 0)[0] if compression else size
         check_index_size(self._block_bytes, self._file)
-        return self._unsnap(block) if compression else block
+        return self._decompress(block) if compression else block
 
-    def _unsnap(self, block: bytes) -> bytes:
+    def _decompress(self, block: bytes) -> bytes:
         import cramjam  # Only files from before TensorFlow 1.2 need it.
 
         try:

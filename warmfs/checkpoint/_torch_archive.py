@@ -6,7 +6,8 @@ import zipfile
 import zlib
 from typing import IO, NamedTuple
 
-from warmfs.checkpoint._layout import bad, brief, check_index_size
+from warmfs.checkpoint._errors import bad, brief
+from warmfs.checkpoint._layout import check_index_size
 
 ZIP_MAGIC = b"PK\x03\x04"
 
@@ -16,7 +17,7 @@ _ALIGNMENT = 64
 _MAX_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 # What torch needs besides the storages. Without ".format_version" it looks each storage's offset
 # up, instead of computing where its own writer would have put it.
-_KEPT = ("data.pkl", "byteorder", "version", ".data/version", "constants.pkl")
+_COPIED = ("data.pkl", "byteorder", "version", ".data/version", "constants.pkl")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, ValueError)
 
 
@@ -28,14 +29,17 @@ class Record(NamedTuple):
 
 
 class Archive(NamedTuple):
-    hollow: io.BytesIO
+    without_data: io.BytesIO
     """A copy in which every storage is empty."""
     records: dict[int, Record]
     """The real storage for each offset in the copy."""
 
 
 def read_archive(stream: IO[bytes], file: str) -> Archive | None:
-    """Reads no storage. None if they do not lie as torch lays them on a little-endian machine."""
+    """Read the archive's directory and its pickle, and no storage.
+
+    Returns None unless the storages are laid out as torch does it on a little-endian machine.
+    """
     try:
         with zipfile.ZipFile(stream) as archive:
             infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
@@ -47,7 +51,7 @@ def read_archive(stream: IO[bytes], file: str) -> Archive | None:
             _check_sizes(ends, file)
             stream.seek(_LOCAL_HEADER_BYTES + len(infos[0].filename.encode()))
             # The tag of the padding that only torch writes, perhaps after a zip64 field.
-            return _hollow_out(archive, ends) if b"FB" in stream.read(32) else None
+            return _strip_storages(archive, ends) if b"FB" in stream.read(32) else None
     except OSError:
         raise
     except _ZIP_ERRORS as error:
@@ -65,26 +69,26 @@ def _check_sizes(ends: dict[zipfile.ZipInfo, int], file: str) -> None:
             or info.file_size > _MAX_RATIO.get(info.compress_type, 0) * info.compress_size
         ):
             raise bad(file, f"the record {brief(info.filename)} claims more bytes than it has")
-    check_index_size(sum(i.file_size for i in ends if _name(i) in _KEPT), file, "the pickle")
+    check_index_size(sum(i.file_size for i in ends if _name(i) in _COPIED), file, "the pickle")
 
 
-def _hollow_out(archive: zipfile.ZipFile, ends: dict[zipfile.ZipInfo, int]) -> Archive | None:
+def _strip_storages(archive: zipfile.ZipFile, ends: dict[zipfile.ZipInfo, int]) -> Archive | None:
     copy, records = io.BytesIO(), {}
-    with zipfile.ZipFile(copy, "w") as hollow:
+    with zipfile.ZipFile(copy, "w") as without_data:
         for info, end in ends.items():
             if info.compress_type != zipfile.ZIP_STORED:
                 return None
-            if _name(info) in _KEPT:
+            if _name(info) in _COPIED:
                 info.CRC = info.CRC or None  # type: ignore[assignment]  # None is not checked.
                 data = archive.read(info)
                 if _name(info) == "byteorder" and data != b"little":
                     return None
-                hollow.writestr(info.filename, data)
+                without_data.writestr(info.filename, data)
             elif _name(info).startswith("data/"):
                 record = _record(info, end)
                 if record is None:
                     return None
-                hollow.writestr(info.filename, b"")
+                without_data.writestr(info.filename, b"")
                 records[copy.tell()] = record
     copy.seek(0)
     return Archive(copy, records)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from warmfs.checkpoint._layout import bad, check_count
+from warmfs.checkpoint._errors import bad
+from warmfs.checkpoint._layout import check_count
 
 _MAX_DEPTH = 64
 # A pickle can refer to one list many times, so a few kB can stand for gigabytes of names. Their

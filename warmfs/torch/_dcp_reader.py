@@ -16,11 +16,13 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from warmfs.checkpoint import _devices, _torch
+from warmfs.checkpoint._errors import bad, brief
 from warmfs.checkpoint._fetch import Want
-from warmfs.checkpoint._files import Files, in_parallel
-from warmfs.checkpoint._layout import Entry, Layout, Part, bad, brief, check_within
+from warmfs.checkpoint._files import Files
+from warmfs.checkpoint._layout import Entry, Layout, Part, check_within
 from warmfs.checkpoint._ranges import select
 from warmfs.checkpoint._stream import pacing_of_load, stream
+from warmfs.checkpoint._threads import in_parallel
 from warmfs.errors import changed
 from warmfs.torch._dcp_format import can_serve, done, metadata_name
 from warmfs.torch._dcp_records import Decoder, locate_tensor
@@ -101,7 +103,7 @@ class StorageReader(dcp.StorageReader):
         for item in plan.items:
             items[self._record_of(item)].append(item)
         files = self._files
-        with files.blaming_changes():
+        with files.reporting_changes():
             names = {record.file: wanted[0].storage_index.fqn for record, wanted in items.items()}
             sizes = files.open_shards(names, lambda url: files.open(url).size)
             for record, wanted in items.items():

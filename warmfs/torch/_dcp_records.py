@@ -6,15 +6,16 @@ from typing import IO, Any
 import torch
 
 from warmfs._util.checksums import CRCS
-from warmfs.checkpoint import _torch
-from warmfs.checkpoint._layout import Entry, bad, wrong_checksum
+from warmfs.checkpoint import _torch, _torch_file
+from warmfs.checkpoint._errors import bad, wrong_checksum
+from warmfs.checkpoint._layout import Entry
 from warmfs.checkpoint._torch_archive import read_archive
 
 
 def locate_tensor(record: IO[bytes], size: int, file: str) -> Entry | None:
     """Where a record's tensor lies in it. None if only `torch.load` can tell. Reads no data."""
     archive = read_archive(record, file)
-    layout = archive and _torch.read_layout(archive, file, size)
+    layout = archive and _torch_file.read_layout(archive, file, size)
     entry = layout.entries.get("") if layout else None
     return entry if entry and entry.parts and entry.parts[0].checksum else None
 

@@ -110,7 +110,7 @@ class StorageWriter(dcp.StorageWriter):
         metadata.storage_meta = self.storage_meta()
         version, files = self._replaced
         self._folder.replace(metadata_name(self._own_rank), version, pickle.dumps(metadata))
-        self._folder.tidy(files)
+        self._folder.delete_unused(files)
 
 
 def _write_item(data: Any, file: WriteFile) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from warmfs.checkpoint._files import in_parallel
+from warmfs.checkpoint._threads import in_parallel
 from warmfs.front._entry import resolve
 
 _FOR_MODELS = re.compile(r"(?!tokenizer).*config.*\.json|.*\.py|adapter_model\.(safetensors|bin)")
@@ -20,9 +20,11 @@ _NOT_FOR_OTHERS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|pkl|h5|msgpack|ot|onnx|onnx_data|gguf|tflite|distcp|"
     r"parquet|arrow|jsonl|tar|zip|png|jpg|gif|mp4|pdf)|events\.out\..*|\..*"
 )
-_PARTS = re.compile(r"additional_chat_templates|custom_generate|.*(tokenizer|processor)(_\d+)?")
+_SUBFOLDERS = re.compile(
+    r"additional_chat_templates|custom_generate|.*(tokenizer|processor)(_\d+)?"
+)
 
-_kept: list["SmallFiles"] = []
+_until_exit: list["SmallFiles"] = []
 
 
 class SmallFiles:
@@ -48,7 +50,7 @@ class SmallFiles:
 
     def keep_until_exit(self) -> None:
         """A tokenizer reads its files again when it is saved, and so does a pickle of it."""
-        _kept.append(self)
+        _until_exit.append(self)
 
     def _children(self, below: str) -> tuple[list[str], list[str]]:
         """The names of the files, and of the folders."""
@@ -62,7 +64,7 @@ class SmallFiles:
 
     def _fetch(self, is_wanted: Callable[[str], object]) -> None:
         names = list(filter(is_wanted, self.names))
-        for folder in filter(_PARTS.fullmatch, self._folders):
+        for folder in filter(_SUBFOLDERS.fullmatch, self._folders):
             names += [f"{folder}/{name}" for name in filter(is_wanted, self._children(folder)[0])]
             os.mkdir(os.path.join(self.path, folder))
 

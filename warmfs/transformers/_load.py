@@ -4,20 +4,19 @@ import copy
 import json
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from warmfs import checkpoint
+from warmfs.checkpoint._arguments import Options
+from warmfs.checkpoint._errors import brief, describe
 from warmfs.checkpoint._folders import usual_names
 from warmfs.checkpoint._group import Ranks, joining
-from warmfs.checkpoint._layout import brief, describe
 from warmfs.front._entry import canonical_scheme
 from warmfs.transformers._folder import SmallFiles
-
-_Options = Mapping[str, Any] | None
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # Arguments of a model's `from_pretrained` that a config would take for values of its own.
@@ -31,7 +30,7 @@ def from_pretrained(
     url: str | os.PathLike[str],
     *,
     group: Any = None,
-    storage_options: _Options = None,
+    storage_options: Options = None,
     **kwargs: Any,
 ) -> Any:
     """As `cls.from_pretrained(url, **kwargs)`, for any URL.
@@ -47,9 +46,7 @@ def from_pretrained(
         return _load(cls, os.fspath(url), ranks, storage_options, kwargs)
 
 
-def _load(
-    cls: Any, url: str, ranks: Ranks | None, options: _Options, kwargs: dict[str, Any]
-) -> Any:
+def _load(cls: Any, url: str, ranks: Ranks | None, options: Options, kwargs: dict[str, Any]) -> Any:
     import transformers
 
     if subfolder := kwargs.pop("subfolder", None):
@@ -64,7 +61,7 @@ def _load(
 
 
 @contextmanager
-def _small_files(url: str, options: _Options) -> Iterator[SmallFiles]:
+def _small_files(url: str, options: Options) -> Iterator[SmallFiles]:
     """The copy is removed after an error."""
     files = SmallFiles(url, options)
     try:
@@ -76,8 +73,11 @@ def _small_files(url: str, options: _Options) -> Iterator[SmallFiles]:
         raise
 
 
-def options_for(other: str, url: str, options: _Options) -> _Options:
-    """Those of `url` may hold credentials, which are not for another kind of store."""
+def options_for(other: str, url: str, options: Options) -> Options:
+    """The storage options of `url`, if `other` is in the same kind of store, or else None.
+
+    They may hold credentials, which must not go to another kind.
+    """
     stores = {canonical_scheme(each.partition("://")[0]) for each in (other, url) if "://" in each}
     return options if len(stores) == 1 and "://" in url else None
 
@@ -86,7 +86,7 @@ def _is_auto_model(cls: Any) -> bool:
     return hasattr(cls, "from_config") and hasattr(cls, "register")
 
 
-def _load_without_weights(cls: Any, url: str, options: _Options, kwargs: dict[str, Any]) -> Any:
+def _load_without_weights(cls: Any, url: str, options: Options, kwargs: dict[str, Any]) -> Any:
     from transformers import AutoConfig, GenerationConfig, PretrainedConfig
 
     if cls.__module__.partition(".")[0] in ("diffusers", "peft") or hasattr(cls, "load_state_dict"):
@@ -98,7 +98,10 @@ def _load_without_weights(cls: Any, url: str, options: _Options, kwargs: dict[st
         return cls.from_pretrained(url, **kwargs)
     folder, name = posixpath.split(url) if is_config and url.endswith(".json") else (url, "")
     with _small_files(folder, options) as files:
-        files.fetch_for_config(name) if is_config else files.fetch_for_others()
+        if is_config:
+            files.fetch_for_config(name)
+        else:
+            files.fetch_for_others()
         path = os.path.join(files.path, name) if name else files.path
         result = cls.from_pretrained(path, **kwargs)
     files.keep_until_exit()
@@ -122,7 +125,7 @@ class _ModelLoad:
         url: str,
         files: SmallFiles,
         ranks: Ranks | None,
-        options: _Options,
+        options: Options,
         kwargs: dict[str, Any],
     ) -> None:
         for name, default in _NEED_A_REAL_FOLDER.items():
@@ -210,10 +213,8 @@ class _ModelLoad:
         return config
 
     def _weights_url(self, config: Any) -> str:
-        variant, safetensors = (
-            self._kwargs.pop("variant", None),
-            self._kwargs.pop("use_safetensors", None),
-        )
+        variant = self._kwargs.pop("variant", None)
+        safetensors = self._kwargs.pop("use_safetensors", None)
         names = [
             name
             for name in usual_names(variant)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from warmfs._core.write.file import WriteFile
-from warmfs.checkpoint._files import in_parallel
-from warmfs.checkpoint._publish import Folder, Names, publish_shards, publish_single
+from warmfs.checkpoint._publish import FileNames, Folder, publish_shards, publish_single
+from warmfs.checkpoint._threads import in_parallel
 from warmfs.transformers._load import from_pretrained, options_for
 
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\..+)?\.json")
@@ -32,8 +32,8 @@ def save_pretrained(
     """As `model_or_tokenizer.save_pretrained(url, **kwargs)`, for any URL.
 
     The weights are replaced whole or not at all, as by `warmfs.checkpoint.save`. The other files
-    follow them, one by one. All pass through a temporary folder, since only transformers knows how
-    each model's tensors are named, tied and packed in its files.
+    follow them, one by one. All pass through a temporary folder, which needs room for the model,
+    since only transformers knows how each model's tensors are named, tied and packed in its files.
     """
     url = os.fspath(url)
     Folder(url, storage_options)  # A bad URL fails before the slow part.
@@ -49,7 +49,10 @@ def save_pretrained(
 
 
 def _is_resized_adapter(model: Any, url: str, options: Mapping[str, Any] | None) -> bool:
-    """PEFT saves embeddings that differ in size from the base's, but cannot look in a bucket."""
+    """Whether an adapter's embeddings differ in size from its base model's.
+
+    PEFT saves them in that case, but cannot check a base model that is in a bucket.
+    """
     base = model.config.name_or_path if hasattr(model, "get_base_model") else ""
     if "://" not in base:
         return False
@@ -73,10 +76,10 @@ def _publish(local: Path, names: set[str], folder: Folder) -> None:
         for tensor, shard in index["weight_map"].items():
             tensors[shard].append(tensor)
         shards = [(tensors[shard], partial(copy, shard)) for shard in sorted(tensors)]
-        publish_shards(folder, Names(*match.groups("")), shards, index["metadata"])
+        publish_shards(folder, FileNames(*match.groups("")), shards, index["metadata"])
         names -= {match[0], *tensors}
     for match in filter(None, map(_SINGLE.fullmatch, sorted(names))):
-        publish_single(folder, Names(*match.groups("")), partial(copy, match[0]))
+        publish_single(folder, FileNames(*match.groups("")), partial(copy, match[0]))
         names.remove(match[0])
     for _ in in_parallel(lambda name: folder.write(name, partial(copy, name)), sorted(names)):
         pass

@@ -157,6 +157,8 @@ class Weights:
 
 
 class _Unread(torch.Tensor):
+    """A tensor without data, which reads itself from `weights` when torch needs its values."""
+
     weights: Weights
     key: str
 

@@ -158,7 +158,8 @@ class Listing(BaseFileSystem):
         found = self._children(name, detail, kwargs, prefix, slash)
         if detail:
             return [self._describe(stat) for stat in found]
-        return self._names_or_infos(found, detail)
+        names: list[str] = self._names_or_infos(found, detail)
+        return names
 
     def find(
         self,
