@@ -42,7 +42,7 @@ __all__ = [
     "wrap",
 ]
 
-# Imported at first use, so that a program that only might read from a store starts no later.
+# Imported at first use, so that `import warmfs` costs little in a program that may never use it.
 _PACKAGES = ("cache", "checkpoint", "gfile", "testing", "torch", "transformers")
 _MODULES = {
     "_settings": ("Settings",),

@@ -16,18 +16,31 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings in force. Sizes are in bytes and times in seconds."""
+    """The settings in force, as `configure` returns them. Sizes are bytes, and times seconds."""
 
     max_bytes: int
+    """The size of the block cache, or with `shared` of the machine's. 0 turns caching off."""
     block_size: int = 256 * KIB
+    """The unit of caching. 0 turns caching off."""
     max_staleness: float = 0.0
+    """The age at which a block is dropped, or 0 for never.
+
+    Blocks belong to one version of a file, so it is `stat_max_age` that bounds staleness.
+    """
     stat_max_age: float = 5.0
+    """The staleness bound: how long a stat or a listing is used before the store is asked again."""
     stat_max_entries: int = 100_000
+    """The most stats that are cached, and separately the most listed names. 0 is no limit."""
     eviction: Literal["admission", "lru"] = "admission"
+    """How a full cache chooses blocks. `"admission"` keeps part of a data set that does not fit."""
     shared: bool = False
+    """Whether the processes of this machine share one cache."""
     shared_dir: str | None = None
+    """The local folder of the shared cache, or None for the default."""
     publish_unclosed: bool = False
+    """Whether a file that is never closed is published when it is collected, or at exit."""
     append_delay: float = 0.0
+    """How long a closed append may wait to be sent with others. 0 sends each at its close."""
 
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", re.ASCII)

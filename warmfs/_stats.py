@@ -16,21 +16,31 @@ class Counters:
     misses: int = 0
     """Visits to a block that had to be fetched, on demand or by read-ahead."""
     bytes_served: int = 0
+    """Bytes that reads have returned to the program."""
     bytes_fetched: int = 0
+    """Bytes that were downloaded from the store."""
     bytes_written: int = 0
+    """Bytes that were given to the backend to write."""
     read_ahead_bytes: int = 0
+    """Bytes that were fetched ahead of a reader."""
     read_ahead_wasted_bytes: int = 0
-    """Fetched ahead of a reader, then dropped from the cache unread."""
+    """Bytes that were fetched ahead of a reader, and then dropped from the cache unread."""
     evictions: int = 0
+    """Blocks that were dropped from this process's cache to make room."""
     requests: int = 0
     """Calls to the backend, other than those that upload."""
     retries: int = 0
+    """Requests that were repeated after a transient error or a damaged reply."""
     hedges: int = 0
     """Second requests for a range whose first had stalled."""
     checksum_failures: int = 0
+    """Reads whose bytes did not match the store's checksum."""
     stat_hits: int = 0
+    """Lookups of a file's size and version that were answered without a request of their own."""
     stat_misses: int = 0
+    """Lookups of a file's size and version that asked the store."""
     waits: int = 0
+    """How many times a caller has waited for the store."""
     wait_seconds: float = 0.0
     """Time that callers spent waiting for the store, summed over threads."""
     _: KW_ONLY
@@ -41,12 +51,15 @@ class Counters:
     opens: int = 0
     """Files opened for reading, or read in one call."""
     read_wait_seconds: float = 0.0
+    """The part of `wait_seconds` that went on reads."""
     write_wait_seconds: float = 0.0
+    """The part of `wait_seconds` that went on writes."""
     list_wait_seconds: float = 0.0
-    """Parts of `wait_seconds`. The rest went on stats, copies, deletes and the like."""
+    """The part of `wait_seconds` that went on listings. The rest went on stats, copies and such."""
     serial_waits: int = 0
-    serial_wait_seconds: float = 0.0
     """The program's waits for a read, during which none of its other threads finished one."""
+    serial_wait_seconds: float = 0.0
+    """The time that the `serial_waits` took."""
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A pickle from an earlier release lacks some fields."""
@@ -56,11 +69,15 @@ class Counters:
 
     @property
     def hit_rate(self) -> float:
+        """The share of visits to a block that were hits, from 0 to 1."""
         return self.hits / max(self.hits + self.misses, 1)
 
     @property
     def fetched_per_served(self) -> float:
-        """Below 1, the cache saves traffic. Above 1, blocks or read-ahead go unused."""
+        """`bytes_fetched` divided by `bytes_served`.
+
+        Below 1, the cache saves traffic. Above 1, blocks or read-ahead go unused.
+        """
         return self.bytes_fetched / max(self.bytes_served, 1)
 
 
@@ -69,27 +86,32 @@ COUNTER_NAMES = tuple(counter.name for counter in fields(Counters))
 
 @dataclass(slots=True)
 class Stats(Counters):
-    """A snapshot: the totals, the cache's size, and the same counters for each backend."""
+    """What `warmfs.stats` returns: the counters' totals, the cache's size, and each backend's part.
+
+    It is a snapshot, and does not change. Print it for a summary.
+    """
 
     cached_bytes: int = 0
-    """Resident, in flight or read ahead, in this process. For a job, in its fullest process."""
+    """Bytes in this process's cache or on their way to it. For a job, its fullest process's."""
     max_bytes: int = 0
+    """The setting `max_bytes`."""
     backends: Mapping[str, Counters] = field(default_factory=dict)
+    """The same counters for each backend, by its name."""
     _: KW_ONLY
     processes: int = 1
     """How many processes these counts come from, running or ended."""
     other_processes: int = 0
-    """How many more `stats(job=True)` would include."""
+    """How many more processes `stats(job=True)` would include."""
     diagnosis: str | None = None
     """The likely reason why the job waits for the store, and the remedy. None if all is well."""
 
     @property
     def transport(self) -> str:
-        """Is "native" if requests run on the C extension, and otherwise "pycurl"."""
+        """What sends the HTTP requests: `"native"` for the C extension, or else `"pycurl"`."""
         return transport_name()
 
     def as_dict(self) -> dict[str, Any]:
-        """Every figure, ready for JSON."""
+        """Every figure by its name, in a form that `json.dumps` takes."""
         rates = {"hit_rate": self.hit_rate, "fetched_per_served": self.fetched_per_served}
         return asdict(self) | rates | {"transport": self.transport}
 

@@ -39,7 +39,7 @@ class UnsupportedError(io.UnsupportedOperation, NotImplementedError):
 
 
 class TransientError(OSError):
-    """Raised by a backend for a failure that a later attempt may not meet.
+    """Raised by a backend for a failure that may be gone at the next attempt.
 
     Callers never see it: warmfs retries, and raises `TimeoutError` at the deadline.
     `throttled` says that the store asked for less traffic (429, 503). `status` is the HTTP
@@ -64,7 +64,11 @@ class TransientError(OSError):
 
 
 class DeleteError(OSError):
-    """A delete of several paths left some behind. `failures` holds each path and its error."""
+    """A delete of several paths left some behind.
+
+    `failures` holds each such path with its error. `undeleted_files` and `undeleted_dirs` count
+    them.
+    """
 
     def __init__(
         self, files: int, directories: int, failures: Sequence[tuple[str, OSError]]
