@@ -29,7 +29,7 @@ LAYOUTS = {
 def simulate(keys, page, honours_start=True):
     """The keys that a partition yields, its requests, and the round trips that they take."""
     partition, found, requests, rounds, positions = Partition("b/d/"), [], 0, 0, {}
-    while parts := [part for part in partition.parts if not part.done]:
+    while parts := [part for part in partition.ranges if not part.done]:
         rounds += 1
         for part in parts:
             at = positions.get(part, bisect_right(keys, part.after) if honours_start else 0)

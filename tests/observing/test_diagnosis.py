@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import KIB, MIB, content
 from warmfs._observing.diagnosis import Evidence, diagnose
-from warmfs._observing.sample import Downloads, Sample
+from warmfs._observing.sample import Downloads, DownloadSample
 from warmfs._stats import Counters
 from warmfs.testing import Fault
 
@@ -114,7 +114,7 @@ def test_a_cause_that_costs_a_long_job_little_is_not_named():
 
 
 def sample_of(keys, size):
-    sample = Sample()
+    sample = DownloadSample()
     for key in keys:
         sample.add(str(key), 0, size)
     return sample
@@ -124,7 +124,7 @@ def sample_of(keys, size):
 def test_the_sample_estimates_distinct_and_repeated_bytes(files, size):
     first = sample_of([*range(files), *range(files)], size)
     both = first + sample_of(range(files // 2, files // 2 + files), size)
-    found = both.since(Sample())
+    found = both.since(DownloadSample())
     assert found.distinct == pytest.approx(1.5 * files * size, rel=0.12)
     assert found.repeated_within / found.total == pytest.approx(1 / 3, abs=0.04)
     assert found.repeated_across / found.total == pytest.approx(1 / 6, abs=0.04)

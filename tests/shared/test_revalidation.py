@@ -252,7 +252,7 @@ def test_a_filesystem_can_do_without(server, fs, gcs_options, later):
 
 
 def test_listings_that_spare_no_checks_dwindle():
-    planner, listings = policy.Planner(), 0
+    planner, listings = policy.ListingPlanner(), 0
     for n in range(64_000):
         planner.note_check(f"b/d/{n}", now=n)
         listings += planner.spend()
@@ -260,7 +260,7 @@ def test_listings_that_spare_no_checks_dwindle():
 
 
 def test_a_page_starts_near_files_that_are_read_in_order():
-    planner = policy.Planner()
+    planner = policy.ListingPlanner()
     for n in range(500_121, 500_125):
         assert planner.choose(f"b/d/{n}", 0, 5) is None
         planner.note_check(f"b/d/{n}", 0)

@@ -1,8 +1,8 @@
 """Appends that have been closed, and wait to be sent together: see the setting `append_delay`.
 
-A background thread sends them in rounds. Anything else that this process does to a file first
-calls `flush`, so it cannot tell that they waited. Requests are always made on a worker thread,
-where no Ctrl-C can leave it unknown whether an append was made. Adding takes no lock.
+A background thread sends them in rounds. Any other operation on a file first calls `flush`, so
+this process never sees the delay. Requests are always made on a worker thread, since a Ctrl-C in
+the middle of one would leave it unknown whether the append was made. Adding takes no lock.
 """
 
 import logging
@@ -25,7 +25,7 @@ from warmfs.errors import WriteDeniedError
 MAX_BACKLOG_BYTES = 64 * MIB
 """If more than this is added within one round, the append that exceeds it waits for the store."""
 
-_ENTRY_BYTES = 200  # What an append weighs beside its data.
+_ENTRY_BYTES = 200  # The memory that a queued append takes beside its data.
 _IN_FLIGHT = 16
 _POLL_SECONDS = 0.05
 # A daemon thread, such as TensorBoard's, may still be emptying its queue as the program ends. One
@@ -39,7 +39,7 @@ _pool = Pool("warmfs-append", _IN_FLIGHT)
 Key = tuple[str, str]
 """An endpoint and a path."""
 Send = Callable[[bytes], None]
-"""Appends to the file, durably. Neighbouring appends are joined if theirs are equal."""
+"""Appends to the file, durably. Consecutive appends with an equal `Send` go in one request."""
 
 
 class _File(NamedTuple):
@@ -118,10 +118,10 @@ class DelayedAppends:
         self._send_round()
 
     def _start_timer(self) -> bool:
-        """The timer is no daemon, so that a `multiprocessing` worker waits for it too.
+        """Start the thread that sends the rounds, and return whether it has started.
 
-        Such a worker runs no exit handlers. `Thread.start` is not safe against interrupts, so
-        another thread calls it.
+        It is not a daemon, so that a `multiprocessing` worker, which runs no exit handlers, waits
+        for it. `Thread.start` is not safe against interrupts, so another thread calls it.
         """
         tried, started = Latch(), Latch()
 

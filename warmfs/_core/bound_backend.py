@@ -164,7 +164,7 @@ class BoundBackend:
 
     def drop_replaced_blocks(self, stat: FileStat, revision: str | None) -> None:
         """Free the blocks of a file's other versions, unless `stat` is of a kept `revision`."""
-        blocks, file = self.blocks, self.file_key(stat.path)
+        blocks, file = self.blocks, f"{self.endpoint}:{stat.path}"
         current = f":{stat.size}:{stat.version}\0{file}"  # Whichever identity fetched it.
         for key in blocks.table.keys_of(file) if revision is None else ():
             if not key.endswith(current):

@@ -1,7 +1,8 @@
 """The paths whose file this process has seen replaced by someone else.
 
 A file that has changed once, such as "latest" beside checkpoints, is likely to change again. So
-opening it always asks the store. Like the other caches, this takes no lock: a race loses a note.
+opening it always asks the store. Like the other caches, this takes no lock: a race can
+only make it miss a change.
 """
 
 from collections import OrderedDict
@@ -9,11 +10,11 @@ from collections import OrderedDict
 from warmfs.plugins import FileStat
 
 MAX_PATHS = 10_000
-"""Of each kind, seen and changed. About 3 MB in all, since only hashes are kept."""
+"""The most paths that are remembered as seen, and as changed. Their hashes take about 3 MB."""
 
 
 class ChangedPaths:
-    """A `file` is an endpoint and a path."""
+    """Each `file` is a `Store.file_key`."""
 
     def __init__(self) -> None:
         self._versions: OrderedDict[int, int] = OrderedDict()

@@ -15,14 +15,14 @@ class Endpoint:
     def __init__(self) -> None:
         self.scheduler = Scheduler()
         self.identities: deque[str] = deque(maxlen=_RECENT_IDENTITIES)
-        """The latest to connect. A write removes their records from the shared tier."""
+        """The latest identities to connect. A write removes their records in the shared tier."""
 
 
 endpoints: dict[str, weakref.ref[Endpoint]] = {}
 
 
 def endpoint_for(name: str) -> Endpoint:
-    """Two threads that race for a new name may each get their own, which only adds a few pools."""
+    """The `Endpoint` of this name. Threads that race may get two, which only adds thread pools."""
     ref = endpoints.get(name)
     endpoint = ref() if ref else None
     if endpoint is None:

@@ -1,4 +1,4 @@
-"""Temporary folders that processes can share, and that outlive no process that uses them.
+"""Temporary folders that processes can share, and that last only while a process uses them.
 
     <temporary folder>/warmfs-copies-<uid>/<name>/lock    every user holds a shared lock on it
                                                  /making  whoever fills the folder locks this
@@ -90,7 +90,7 @@ def _remove_if_unused(folder: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if not os.fstat(lock.fileno()).st_nlink:
             return
-        # It loses its name first, so that nobody takes what a kill has left of it for whole.
+        # Rename it first. If this process is killed, nobody then takes the remains for a full copy.
         with suppress(FileNotFoundError):
             os.rename(os.path.join(folder, "ready"), os.path.join(folder, "partial"))
         shutil.rmtree(os.path.join(folder, "partial"), ignore_errors=True)

@@ -10,7 +10,7 @@ MAX_DIRECTORIES = 4096
 
 
 class MadeDirectories:
-    """The latest ones, each with all those above it. It takes no lock."""
+    """The directories that were made last, each with its ancestors. It takes no lock."""
 
     def __init__(self) -> None:
         self._made: OrderedDict[tuple[str, str], None] = OrderedDict()

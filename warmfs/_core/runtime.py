@@ -168,7 +168,7 @@ def stats(*, reset: bool = False, job: bool = False) -> Stats:
 
 @entry_point
 def clear_cache(*, shared: bool = False) -> None:
-    """Empty this process's caches, and with `shared` the machine's shared folder too."""
+    """Empty this process's caches, and with `shared` the machine's shared cache too."""
     caches = runtime.caches
     if shared:
         _with_locks(lambda: _shared_tier(caches).clear())
@@ -181,7 +181,7 @@ def clear_cache(*, shared: bool = False) -> None:
 
 @entry_point
 def shared_usage() -> tuple[str, int]:
-    """The shared folder and the bytes in it, whether or not this process uses it."""
+    """The shared cache's folder and the bytes in it, whether or not this process uses it."""
     if is_reentered():
         path = runtime.caches.settings.shared_dir or default_folder()
         return path, measure(path)

@@ -153,8 +153,8 @@ class Storage:
     def refuse_existing(self, path: str) -> None:
         """Raise `FileExistsError` if there is a file at `path` now.
 
-        Only the commit decides whether a new file is the first. But programs expect `open` to
-        fail, before they do the work.
+        Only the commit can be sure that the file is new. But programs expect `open` to fail,
+        before they do the work.
         """
         self.store.forget(path)
         with suppress(PermissionError):

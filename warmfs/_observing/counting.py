@@ -13,7 +13,7 @@ from warmfs._util.pool import this_thread
 
 T = TypeVar("T")
 
-_READ = Wait.READ  # A member's lookup is as slow as a call.
+_READ = Wait.READ  # Looking up an enum's member is as slow as a call.
 # A shorter wait is for a local disk or a buffer, and is left to the publisher's next round.
 _SHORTEST_PUBLISHED_SECONDS = 0.0002
 
@@ -71,8 +71,8 @@ def count_download(key: str, start: int, stop: int) -> None:
 class RequestCounter:
     """Counts the requests of one HTTP transport, for the backend that it serves.
 
-    A transport is not told which that is. It shows from the thread, inside the backend's `retry`,
-    and is remembered for requests that are sent outside that, such as hedges.
+    A transport is not told its backend. Inside the backend's `retry`, `current.counters` are that
+    backend's. They are remembered for requests that are sent outside `retry`, such as hedges.
     """
 
     def __init__(self) -> None:

@@ -8,26 +8,25 @@ import math
 from typing import NamedTuple
 
 from warmfs._observing.sample import Downloads
+from warmfs._settings import GIB, KIB, MIB
 from warmfs._stats import Counters, format_size
 
-_KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
-
-# Waiting matters from this long, and from this share of the time.
+# Waiting matters only if it has taken this long, and this share of the time.
 _MIN_SECONDS, _MIN_TIME_SHARE = 0.5, 0.1
 # Stores refuse the odd request even when all is well.
 _MIN_THROTTLES, _MIN_THROTTLED_SHARE = 10, 0.02
 _MIN_REPEATED_SHARE = 0.2
 _MIN_FILES = 20
-# A shorter wait is a local disk's, whose time goes on CPU that threads would not save.
+# A shorter wait is for a local disk. That time goes on CPU, so threads would not save it.
 _MIN_ROUND_TRIP_SECONDS = 0.002
 # Larger files are read ahead in parallel, and `iter_files` would not hold them. A file that takes
-# many waits is being read piece by piece, and fetching the next file early would not help.
-_MAX_FILE_BYTES, _MAX_WAITS_PER_FILE = 8 * _MIB, 4
+# many waits is being read a little at a time, and fetching the next file early would not help.
+_MAX_FILE_BYTES, _MAX_WAITS_PER_FILE = 8 * MIB, 4
 
 # New blocks fill three quarters of `max_bytes`, and the data's size is only an estimate.
 _USABLE_SHARE, _MARGIN = 0.75, 1.15
-# What a cached piece takes beyond its bytes. In the shared tier that is whole pages, and a record.
-_PRIVATE_OVERHEAD, _SHARED_OVERHEAD = 2 * _KIB, 8 * _KIB
+# What a cached range takes beyond its bytes. In the shared tier that is whole pages, and a record.
+_PRIVATE_OVERHEAD, _SHARED_OVERHEAD = 2 * KIB, 8 * KIB
 
 
 class Evidence(NamedTuple):
@@ -102,14 +101,14 @@ def _small_cache(evidence: Evidence) -> str | None:
 def _size_needed(evidence: Evidence, shared: bool) -> str | None:
     """The setting that would hold the data. None if the present one does."""
     downloads, overhead = evidence.downloads, _SHARED_OVERHEAD if shared else _PRIVATE_OVERHEAD
-    size = (downloads.distinct + downloads.pieces * overhead) / _USABLE_SHARE
+    size = (downloads.distinct + downloads.ranges * overhead) / _USABLE_SHARE
     if size <= evidence.max_bytes:
         return None
     size *= _MARGIN
-    if size < _GIB:
-        return f"WARMFS_MAX_BYTES={math.ceil(size / _MIB)}MiB"
+    if size < GIB:
+        return f"WARMFS_MAX_BYTES={math.ceil(size / MIB)}MiB"
     disk = f"{'' if shared else 'WARMFS_SHARED=1 and '}WARMFS_SHARED_DIR on a local disk"
-    return f"WARMFS_MAX_BYTES={math.ceil(size / _GIB)}GiB, with {disk} if memory is short"
+    return f"WARMFS_MAX_BYTES={math.ceil(size / GIB)}GiB, with {disk} if memory is short"
 
 
 def _one_at_a_time(evidence: Evidence) -> str | None:

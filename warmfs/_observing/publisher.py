@@ -29,7 +29,7 @@ _TICK_SECONDS = 0.1
 # The record is made anew this often, in case it was deleted, or could not be made.
 _RENEWAL_SECONDS = 60.0
 _GUARD_SECONDS = 1.0
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 
 
 def is_worker() -> bool:
@@ -40,7 +40,7 @@ def is_worker() -> bool:
     )
 
 
-class Publisher:
+class RecordPublisher:
     """One for each process. Only its own threads, and the exit, touch the folder."""
 
     def __init__(self, measure: Callable[[], Tally], forked: bool) -> None:
@@ -65,7 +65,7 @@ class Publisher:
         self._is_ticking = self._is_ticking or start_thread("warmfs-stats", self._tick)
         self._wakeups.put(done := Latch())
         if self._is_ticking and self._may_skip_exit():
-            done.wait(_PATIENCE_SECONDS)
+            done.wait(_TIMEOUT_SECONDS)
 
     def publish(self, backend: str, counters: Counters) -> None:
         """Copy one backend's counters now. It takes no lock, and makes no system call."""
@@ -97,18 +97,22 @@ class Publisher:
         self._is_ticking = False
 
     def _may_skip_exit(self) -> bool:
+        """Whether this process may end without running its exit handlers."""
         # The child of a fork server unpickles its work before it is known as a worker.
         return self._forked or is_worker() or "multiprocessing.forkserver" in sys.modules
 
     def _guard_the_end(self) -> None:
-        """A forked worker runs no `atexit` handler, but it does wait for non-daemon threads."""
+        """Start a thread that is not a daemon. A forked worker waits for it, but skips `atexit`."""
         if not (self._guard and self._guard.is_alive()):
             self._guard = threading.Thread(target=self._await_end, name="warmfs-end", daemon=False)
             with suppress(RuntimeError):  # The interpreter is exiting, or out of threads.
                 self._guard.start()
 
     def _await_end(self) -> None:
-        """It gives up once the counters stand still, in case the program is waiting for it."""
+        """Publish the counts when the main thread ends.
+
+        This thread gives up once the counters stand still, in case the program is waiting for it.
+        """
         main, seen = threading.main_thread(), self._measure().backends
         while True:
             main.join(_GUARD_SECONDS)
@@ -119,7 +123,7 @@ class Publisher:
             seen = latest
 
     def _update(self, last: bool = False) -> Tally:
-        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+        if not self._lock.acquire(timeout=_TIMEOUT_SECONDS):
             return self._measure()
         try:
             tally = self._measure()

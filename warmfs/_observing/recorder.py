@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from warmfs._observing import processes
 from warmfs._observing.processes import Process
-from warmfs._observing.publisher import Publisher, is_worker
+from warmfs._observing.publisher import RecordPublisher, is_worker
 from warmfs._observing.records import Folder, folder_path
-from warmfs._observing.sample import Sample
+from warmfs._observing.sample import DownloadSample
 from warmfs._observing.tally import Tally, counters_from, values_of
 from warmfs._observing.waits import count_waits_so_far, under_way
 from warmfs._settings import STATS_VARIABLE, parse, parse_switch
@@ -23,7 +23,7 @@ from warmfs.errors import UnsupportedError
 _UNUSED = Counters()
 
 
-def _switch() -> bool | None:
+def _stats_setting() -> bool | None:
     """True asks for a summary at the exit, and False for no record. None is the default."""
     value = os.environ.get(STATS_VARIABLE, "").strip()
     return parse(STATS_VARIABLE, parse_switch, value) if value else None
@@ -37,8 +37,8 @@ class Recorder:
         """Gives `cached_bytes`, `max_bytes`, and whether the shared tier is on. It never waits."""
         self._counters: dict[str, Counters] = {}
         self._names: dict[int, str] = {}
-        """Of each backend, by the id of its counters."""
-        self._publisher: Publisher | None = None
+        """The name of each backend, by the id of its counters."""
+        self._publisher: RecordPublisher | None = None
         self._forked = False
         self.zero()
         reset_after_fork(self)
@@ -50,7 +50,7 @@ class Recorder:
         self.zero()  # So that the counters of a job's processes add up.
         under_way.clear()
         self._forked = True
-        self._publisher = self._publisher and Publisher(self.measure, forked=True)
+        self._publisher = self._publisher and RecordPublisher(self.measure, forked=True)
 
     def _resume_publishing(self) -> None:
         if self._publisher:
@@ -60,7 +60,7 @@ class Recorder:
         for counters in list(self._counters.values()):
             for name, zero in zip(COUNTER_NAMES, values_of(_UNUSED), strict=True):
                 setattr(counters, name, zero)
-        self.sample = Sample()
+        self.sample = DownloadSample()
         self._began = time.monotonic()
         # A reset leaves the counters running, since the processes above still want them whole.
         self._at_reset: tuple[Tally | None, Tally | None] = (None, None)
@@ -69,9 +69,9 @@ class Recorder:
     def counters(self, backend: str) -> Counters:
         counters = self._counters.setdefault(backend, Counters())
         self._names[id(counters)] = backend
-        if _switch() is not False:
+        if _stats_setting() is not False:
             folder_path()  # A bad value is reported here, and not on another thread.
-            new = Publisher(self.measure, self._forked)
+            new = RecordPublisher(self.measure, self._forked)
             self._publisher = self._publisher or new
             self._publisher.catch_up(backend)
         return counters
@@ -88,16 +88,16 @@ class Recorder:
         backends = {name: counters_from(values_of(each)) for name, each in live.items()}
         used = any(each != _UNUSED for each in backends.values())
         seconds = now - self._began if any(each.opens for each in backends.values()) else 0.0
-        sample = Sample(self.sample.cells.tobytes())
+        sample = DownloadSample(self.sample.cells.tobytes())
         return Tally(backends, sample, int(used), self._began, now, seconds, *self.describe_cache())
 
     def stats(self, reset: bool, job: bool) -> Stats:
         others: list[Tally] = []
-        if job and _switch() is False:
+        if job and _stats_setting() is False:
             raise UnsupportedError(f"the stats of a whole job are turned off by {STATS_VARIABLE}")
         if job:
             others = _below(fresh=True)
-        elif _switch() is not False:
+        elif _stats_setting() is not False:
             with suppress(OSError):
                 others = _below(fresh=reset)
         own, earlier = self.measure(), self._at_reset
@@ -111,13 +111,13 @@ class Recorder:
     def _at_exit(self) -> None:
         try:
             with suppress(ValueError):  # The variable is bad, or standard error is closed.
-                if _switch() and not self._forked and not is_worker():
+                if _stats_setting() and not self._forked and not is_worker():
                     self._print_summary()
         finally:
             if self._publisher:
                 self._publisher.close()
             with suppress(OSError, ValueError):
-                if _switch() is not False and os.path.isdir(folder_path()):
+                if _stats_setting() is not False and os.path.isdir(folder_path()):
                     # With no process above it, the job ends here, and leaves nothing.
                     Folder().tidy(ending=processes.find(os.getpid()))
 
@@ -136,7 +136,7 @@ class Recorder:
 
 
 def _below(fresh: bool) -> list[Tally]:
-    """The tallies of the processes that this one has started, and that those have."""
+    """The tallies of all descendants of this process."""
     folder, me = Folder(), processes.find(os.getpid())
     return [each.tally for each in folder.read(lambda name: me in name.lineage[1:], fresh)]
 

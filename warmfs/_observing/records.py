@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeVar
 
 from warmfs._observing import processes
 from warmfs._observing.processes import Process
-from warmfs._observing.sample import SAMPLE_BYTES, Sample
+from warmfs._observing.sample import SAMPLE_BYTES, DownloadSample
 from warmfs._observing.tally import Tally, counters_from, values_of
 from warmfs._settings import STATS_DIR_VARIABLE, parse, parse_folder
 from warmfs._stats import COUNTER_NAMES, Counters
@@ -38,7 +38,8 @@ _FIGURES = struct.Struct("7d")
 _MAX_LINEAGE = 10  # So that a name fits in 255 bytes.
 _MAX_RECORD_BYTES = 4 << 20
 _NAME = re.compile(r"([0-9a-f]{8})((?:_[0-9]+-[0-9]+)+)(\.draft)?")
-# Whether the process of another release or container runs cannot be told from here.
+# A record from another release or container is removed at this age, since there is no way to tell
+# whether its process still runs.
 _FOREIGN_SECONDS = 7 * 24 * 3600
 _READ_ATTEMPTS = 5
 _FRESH_TIMEOUT_SECONDS, _POLL_SECONDS = 1.0, 0.02
@@ -89,7 +90,7 @@ def _decode(name: Name, data: bytes) -> Record | None:
         figures = _FIGURES.unpack(body[end + SAMPLE_BYTES :])
         count, began, seconds, cached, most, shared, at = figures
         count = max(int(count), any(each != Counters() for each in backends.values()))
-        sample = Sample(body[end : end + SAMPLE_BYTES])
+        sample = DownloadSample(body[end : end + SAMPLE_BYTES])
         sizes = int(cached), int(most)
         tally = Tally(backends, sample, count, began, at, seconds, *sizes, bool(shared))
         return Record(name, tally, list(map(str, about["merged"])))
@@ -145,7 +146,7 @@ class Folder:
         return [name for name in parsed if name and not name.text.endswith(".draft")]
 
     def read(self, wanted: Callable[[Name], bool], fresh: bool) -> list[Record]:
-        """The records whose names are `wanted`, each count in one of them only.
+        """The records whose names are `wanted`, without those that another has absorbed.
 
         With `fresh`, it waits a moment for the processes that run to bring theirs up to date.
         """
@@ -161,9 +162,9 @@ class Folder:
         return self._read_consistently(wanted) if fresh and ended else records
 
     def tidy(self, ending: Process | None = None) -> None:
-        """Remove and merge the records of ended processes, among which `ending` counts already.
+        """Remove and merge the records of ended processes. `ending` counts as one of those.
 
-        Does nothing while another process is at it, unless this is the last chance.
+        If another process is tidying, this returns at once, or with `ending` waits a moment.
         """
         give_up = time.monotonic() + (_FRESH_TIMEOUT_SECONDS if ending else 0)
         try:

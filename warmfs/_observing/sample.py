@@ -1,8 +1,8 @@
 """Estimates how much was downloaded more than once, in a fixed 16 KiB. No I/O, no threads.
 
-Downloads are cut into pieces, and each piece is hashed to a bucket and a rank. A bucket follows
-only the piece of the highest rank that it has seen. That is a uniform sample of the distinct
-pieces, and every process picks the same ones, so their samples can be merged.
+Downloads are cut into ranges of 256 KiB, and each is hashed to a bucket and a rank. A bucket
+follows only the range of the highest rank that it has seen. That is a uniform sample of the
+distinct ranges, and every process picks the same ones, so their samples can be merged.
 """
 
 from array import array
@@ -11,18 +11,18 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 _BUCKETS = 512  # The estimate of the distinct bytes is then good to about 5%.
-_PIECE = 256 * 1024
+_RANGE_BYTES = 256 * 1024
 _MASK = (1 << 64) - 1
 
 
-# A bucket is four numbers: the piece's rank, or 0 if there is none; its size; the bytes of each
+# A bucket is four numbers: the range's rank, or 0 if there is none; its size; the bytes of each
 # process's first download of it; and the bytes of all its downloads.
 _WIDTH = 4
 SAMPLE_BYTES = _BUCKETS * _WIDTH * 8
 
 
 class Downloads(NamedTuple):
-    """Estimates, in bytes but for `pieces`."""
+    """Estimates. All but `ranges` are in bytes."""
 
     total: float = 0
     repeated_within: float = 0
@@ -30,11 +30,11 @@ class Downloads(NamedTuple):
     repeated_across: float = 0
     """Downloaded by a process after another had."""
     distinct: float = 0
-    pieces: float = 0
+    ranges: float = 0
     """How many files, or parts of larger files, the distinct bytes are."""
 
 
-class Sample:
+class DownloadSample:
     """Threads add to it without a lock. A lost update only blurs an estimate."""
 
     def __init__(self, data: bytes = bytes(SAMPLE_BYTES)) -> None:
@@ -45,7 +45,7 @@ class Sample:
         digest = blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
         seed, cells = int.from_bytes(digest), self.cells
         while start < stop:
-            size = min(stop - start, _PIECE - start % _PIECE)
+            size = min(stop - start, _RANGE_BYTES - start % _RANGE_BYTES)
             rank = _mix((seed + start) & _MASK)
             at = rank % _BUCKETS * _WIDTH
             if rank >= cells[at]:
@@ -54,9 +54,9 @@ class Sample:
                 cells[at : at + _WIDTH] = array("Q", (rank, known, known, total + size))
             start += size
 
-    def __add__(self, other: "Sample") -> "Sample":
+    def __add__(self, other: "DownloadSample") -> "DownloadSample":
         """The downloads of two sets of processes that have none in common."""
-        merged = Sample(self.cells.tobytes())
+        merged = DownloadSample(self.cells.tobytes())
         for at, (rank, size, first, total) in enumerate(other._buckets()):
             if rank and rank >= merged.cells[cell := at * _WIDTH]:
                 mine = merged.cells[cell : cell + _WIDTH]
@@ -65,22 +65,22 @@ class Sample:
                 merged.cells[cell : cell + _WIDTH] = array("Q", (rank, size, first, total))
         return merged
 
-    def since(self, earlier: "Sample") -> Downloads:
+    def since(self, earlier: "DownloadSample") -> Downloads:
         """The downloads that came after `earlier`, which is an older state of this sample."""
         if self.cells == earlier.cells:
             return Downloads()
-        total = first = new = distinct = pieces = 0
+        total = first = new = distinct = ranges = 0
         for now, then in zip(self._buckets(), earlier._buckets(), strict=True):
             if now != then:
                 rank, size, first_now, total_now = now
                 _, size_then, first_then, total_then = then if then[0] == rank else (0, 0, 0, 0)
                 total, first = total + total_now - total_then, first + first_now - first_then
-                new, distinct, pieces = new + size - size_then, distinct + size, pieces + 1
+                new, distinct, ranges = new + size - size_then, distinct + size, ranges + 1
         distance = _BUCKETS - sum(self.cells[::_WIDTH]) / (_MASK + 1)
-        # The more pieces fall into a bucket, the nearer its highest rank comes to the top. So
-        # the mean distance from the top tells how many pieces each sampled one stands for.
+        # The more ranges fall into a bucket, the nearer its highest rank comes to the top. So
+        # the mean distance from the top tells how many ranges each sampled one stands for.
         weight = _BUCKETS / max(distance, 1e-9)
-        counts = (total, total - first, first - new, distinct, pieces)
+        counts = (total, total - first, first - new, distinct, ranges)
         return Downloads(*(count * weight for count in counts))
 
     def _buckets(self) -> Iterator[tuple[int, ...]]:

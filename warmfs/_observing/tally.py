@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from warmfs._observing.diagnosis import Evidence, diagnose
-from warmfs._observing.sample import Sample
+from warmfs._observing.sample import DownloadSample
 from warmfs._stats import COUNTER_NAMES, Counters, Stats
 
 values_of = attrgetter(*COUNTER_NAMES)
@@ -32,7 +32,7 @@ class Tally:
     """Times are by `time.monotonic`, which the processes of a machine share."""
 
     backends: Mapping[str, Counters] = field(default_factory=dict)
-    sample: Sample = field(default_factory=Sample)
+    sample: DownloadSample = field(default_factory=DownloadSample)
     processes: int = 0
     """Those that have counted anything."""
     began: float = math.inf

@@ -15,7 +15,8 @@ class Wait(enum.Enum):
     OTHER = enum.auto()
 
 
-_READ, _WRITE, _LIST = Wait.READ, Wait.WRITE, Wait.LIST  # A member's lookup is as slow as a call.
+# Looking up an enum's member is as slow as a call.
+_READ, _WRITE, _LIST = Wait.READ, Wait.WRITE, Wait.LIST
 
 
 class Timer:
@@ -28,7 +29,7 @@ class Timer:
         self.began = self._counted_until = began
 
     def count_until(self, now: float) -> None:
-        """Any thread may call this. It makes no call itself, so none runs in the middle of it."""
+        """Any thread may call this. It calls nothing, so no other thread runs in its middle."""
         seconds, counters, kind = now - self._counted_until, self.counters, self.kind
         if seconds > 0:
             self._counted_until = now

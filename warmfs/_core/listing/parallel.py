@@ -8,7 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from warmfs._core.listing.partition import Part, Partition
+from warmfs._core.listing.partition import NameRange, Partition
 from warmfs._core.tree.paths import join
 from warmfs._util.pool import Pool, Task
 from warmfs._util.reentry import entry_point
@@ -18,7 +18,8 @@ from warmfs.plugins._pages import all_pages
 T = TypeVar("T")
 Fetch = Callable[[ListRequest], Page]
 
-# A forked child that goes on with its parent's listing notices that after this time.
+# A child that is forked in the middle of a listing has lost the threads that fetch its pages. It
+# notices that after this time, and asks for the pages again.
 _POLL_SECONDS = 0.5
 
 _threads = Pool("warmfs-list", 64, inner=True)
@@ -39,22 +40,22 @@ def in_parallel(
     is made while the caller holds a page, beyond those under way.
     """
     partition = Partition(join(request.path, request.prefix))
-    held: defaultdict[Part, deque[T]] = defaultdict(deque)
+    held: defaultdict[NameRange, deque[T]] = defaultdict(deque)
     fetcher, head = _Fetcher(fetch, request), 0
     try:
-        while unfinished := [part for part in partition.parts if not part.done]:
-            part, page = fetcher.next_page(unfinished)
-            entries = partition.accept(part, list(page.entries), page.next_token is None)
-            if len(partition.parts) > 1:  # They need not wait for `keep` or for the caller.
-                fetcher.start([each for each in partition.parts if not each.done])
+        while unfinished := [each for each in partition.ranges if not each.done]:
+            names, page = fetcher.next_page(unfinished)
+            entries = partition.accept(names, list(page.entries), page.next_token is None)
+            if len(partition.ranges) > 1:  # Ask now, rather than after `keep` and the caller.
+                fetcher.start([each for each in partition.ranges if not each.done])
             if not ordered:
                 yield keep(entries)
                 continue
-            held[part].append(keep(entries))
-            while head < len(partition.parts):
-                while pages := held.get(partition.parts[head]):
+            held[names].append(keep(entries))
+            while head < len(partition.ranges):
+                while pages := held.get(partition.ranges[head]):
                     yield pages.popleft()
-                if not partition.parts[head].done:
+                if not partition.ranges[head].done:
                     break
                 head += 1
     finally:
@@ -62,7 +63,7 @@ def in_parallel(
 
 
 class _Fetcher:
-    """Keeps one request under way for each part."""
+    """Keeps one request under way for each range of names."""
 
     def __init__(self, fetch: Fetch, request: ListRequest) -> None:
         self._fetch, self._request = fetch, request
@@ -70,41 +71,41 @@ class _Fetcher:
 
     def _reset(self) -> None:
         self._pid = os.getpid()
-        self._pages: dict[Part, Iterator[Page]] = {}
-        self._running: dict[Part, Task[Page]] = {}
-        self._ended: SimpleQueue[Part] = SimpleQueue()
+        self._pages: dict[NameRange, Iterator[Page]] = {}
+        self._running: dict[NameRange, Task[Page]] = {}
+        self._ended: SimpleQueue[NameRange] = SimpleQueue()
 
-    def start(self, parts: list[Part]) -> None:
+    def start(self, ranges: list[NameRange]) -> None:
         if self._pid != os.getpid():
-            self._reset()  # Each part begins again from the name that it has reached.
-        for part in parts:
-            if part not in self._running:
-                task = self._running[part] = Task(partial(next, self._pages_of(part)))
-                _start(partial(_run, task, self._ended, part))
+            self._reset()  # Each range begins again from the name that it has reached.
+        for names in ranges:
+            if names not in self._running:
+                task = self._running[names] = Task(partial(next, self._pages_of(names)))
+                _start(partial(_run, task, self._ended, names))
 
-    def next_page(self, parts: list[Part]) -> tuple[Part, Page]:
-        """Of whichever of these parts has one first."""
-        if len(parts) == 1 and not self._running:  # A short listing needs no thread.
-            return parts[0], entry_point(next)(self._pages_of(parts[0]))
+    def next_page(self, ranges: list[NameRange]) -> tuple[NameRange, Page]:
+        """The page that arrives first from any of these ranges, and its range."""
+        if len(ranges) == 1 and not self._running:  # A short listing needs no thread.
+            return ranges[0], entry_point(next)(self._pages_of(ranges[0]))
         while True:
-            self.start(parts)
+            self.start(ranges)
             try:
-                part = self._ended.get(timeout=_POLL_SECONDS)
+                names = self._ended.get(timeout=_POLL_SECONDS)
             except Empty:
                 continue
-            return part, self._running.pop(part).result()
+            return names, self._running.pop(names).result()
 
     def cancel(self) -> None:
         for task in list(self._running.values()):
             task.cancel()
 
-    def _pages_of(self, part: Part) -> Iterator[Page]:
-        if part not in self._pages:
-            request = replace(self._request, _after=part.after, _until=part.until)
-            self._pages[part] = one_by_one(self._fetch, request)
-        return self._pages[part]
+    def _pages_of(self, names: NameRange) -> Iterator[Page]:
+        if names not in self._pages:
+            request = replace(self._request, _after=names.after, _until=names.until)
+            self._pages[names] = one_by_one(self._fetch, request)
+        return self._pages[names]
 
 
-def _run(task: Task[Page], ended: SimpleQueue[Part], part: Part) -> None:
+def _run(task: Task[Page], ended: SimpleQueue[NameRange], names: NameRange) -> None:
     task.run()
-    ended.put(part)
+    ended.put(names)

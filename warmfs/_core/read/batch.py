@@ -1,6 +1,6 @@
-"""A cheaper way to read many small files whole, in front of the ordinary one.
+"""Reads many small files whole on one thread, which costs less CPU than a thread for each.
 
-Each file's task is offered here first. One thread opens those that it takes with the backend's
+Each file's task is offered here first. One thread opens the accepted files with the backend's
 batch, and finishes their tasks. A file that needs more than one plain request, because it is
 large, missing, damaged or slow, goes back to the pool and is read in the ordinary way.
 """
@@ -28,10 +28,11 @@ from warmfs.plugins._backend import _ReadBatch
 R = TypeVar("R")
 Data = TypeVar("Data", bytes, bytes | None)
 
-# So many files go the ordinary way first. They show whether the files are small, and find the
+# This many files are read singly first. They show whether the files are small, and find the
 # credentials and the bucket's region.
 _TRIAL_FILES = 16
-# A file that is handed back costs a second round trip, so batching ends if this share is.
+# A file that is handed back costs a second round trip, so batching ends once more than this share
+# of the files are handed back.
 _MAX_HANDED_BACK = 1 / 8
 _MAX_IN_FLIGHT = 256
 
@@ -44,7 +45,7 @@ class _Read(NamedTuple):
     flight: Entry[StatEntry]
     asked: float
     claim: Claim | None
-    """Makes the other processes of the shared tier wait."""
+    """Makes the other processes of the shared tier wait for this download."""
 
 
 class Batcher(Generic[R]):
@@ -68,7 +69,7 @@ class Batcher(Generic[R]):
         return content
 
     def offer(self, store: Store, path: str, task: Task[Any]) -> bool:
-        """Take over the task that reads the current version of `path`, if that is likely to pay."""
+        """Take over the task that reads the current version of `path`, if a batch suits it."""
         if data := read_if_cached(store, path):
             task.finish(data)
             return True
@@ -114,7 +115,8 @@ class Batcher(Generic[R]):
                 for request, stat, data in batch.collect() if running else ():
                     self._finish(store, running[request.path], stat, data)
                     del running[request.path]
-                    # The others wait their turn here, so this is their progress too.
+                    # The other files are queued behind this one, and are not stuck. Tell the
+                    # processes that wait for them.
                     for read in running.values() if store.blocks.shared else ():
                         if read.claim:
                             read.claim.heartbeat()
@@ -164,7 +166,7 @@ class Batcher(Generic[R]):
             self._small += 1
             counters.opens += 1
             counters.bytes_served += len(data)
-            # As the thread that would otherwise have read it.
+            # Count the wait that a thread would have had, if it had read the file singly.
             count_wait(counters, Wait.READ, max(time.time() - read.asked, 0))
             read.task.finish(data)
         else:

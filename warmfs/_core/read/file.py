@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Lines and small sequential reads are cut from a private buffer, which costs a tenth of a trip
-# to the cache. It lies outside the budget, so it stays small.
+# Lines and small sequential reads are served from a private buffer, in a tenth of the time of a
+# read from the cache. The buffer does not count towards `max_bytes`, so it stays small.
 _BUFFER = 64 * 1024
 _SMALL_READ = 16 * 1024
 # With caching off, every refill is a request.
@@ -61,7 +61,7 @@ class Reader(io.BufferedIOBase):
             self._bind(restarting(_open_for, stream, store, path, revision), stream)
         self._position = 0
         self._seen = stat is not None
-        """The caller has had bytes or the size. Until then any version will do."""
+        """Whether the caller has had bytes or the size. Until then, the version may change."""
 
     def _bind(self, version: Version, stream: Stream) -> None:
         self._version, self._size, self._stream = version, version.size, stream
@@ -83,7 +83,7 @@ class Reader(io.BufferedIOBase):
         """Give this to `open` as `if_version`, to replace exactly what was read."""
         self._seen = True
         version = self._version
-        if not version.size and version.stat.partial:  # Its reply may not have named one.
+        if not version.size and version.stat.partial:  # The reply may have named no version.
             with suppress(FileNotFoundError):
                 current = version.store.stat(self.path, version.revision)
                 if not current.size:
@@ -219,7 +219,7 @@ class Reader(io.BufferedIOBase):
             raise ValueError("I/O operation on closed file")
 
     def _peek_whole(self) -> bytes | None:
-        """A small file that is at hand. It was verified when it arrived."""
+        """The whole file, if it is small and cached. It was verified when it arrived."""
         self._check_open()
         version = self._version
         if not (version.size and version.arrives_whole):
@@ -247,7 +247,10 @@ class Reader(io.BufferedIOBase):
         return self._read_with(Version.read, position, size, size)
 
     def _read_with(self, read: Callable[..., T], position: int, count: int, extent: object) -> T:
-        """Call a method of `Version`, and again after a failure that the caller need not see."""
+        """Call a method of `Version`, and again after a failure that the caller need not see.
+
+        `extent` is the method's second argument: a size for `read`, or a buffer for `read_into`.
+        """
         self._check_open()
         restarts = 0
         while True:
@@ -282,7 +285,7 @@ class Reader(io.BufferedIOBase):
 
 
 def _last_bytes(result: object, extent: object) -> bytes:
-    """Of what `Version.read` has returned, or `Version.read_into` has written."""
+    """The last `TAIL` bytes that `Version.read` returned, or that `Version.read_into` wrote."""
     if isinstance(result, bytes):
         return result[-TAIL:]
     assert isinstance(result, int)
@@ -295,7 +298,7 @@ def _open_for(stream: Stream, store: Store, path: str, revision: str | None) -> 
         version = Version(store, stat)
         return version if version.arrives_whole and store.blocks.has(version) else None
 
-    # Without the shared tier, the ordinary way to a known version is as short.
+    # Without the shared tier this shortcut saves nothing, since `Opening` is as fast.
     if store.blocks.shared and not revision and (version := store.read_if_current(path, if_cached)):
         return version
     return Opening(store, path, revision, stream, 0, 1).run()

@@ -72,7 +72,7 @@ class Opening:
         self._small: SmallFile | None = None
         self._request: Request | None = None
         self._publisher: Publisher | None = None
-        # If it runs on another thread.
+        # These two are used only if the request runs on another thread.
         self._answered: Latch | None = None
         self._error: BaseException | None = None
 
@@ -93,7 +93,11 @@ class Opening:
         return self._version or Version(store, stat, revision, self._retention)
 
     def _suffices(self, entry: StatEntry) -> bool:
-        """A file that one request brings whole is better read afresh than by an old stat."""
+        """Whether to use a cached stat, rather than find the version with a read.
+
+        An uncached file that fits in the first read costs one request either way, so it is read
+        afresh.
+        """
         blocks = self._store.blocks
         if entry.opened or not blocks.enabled:
             return True
@@ -103,10 +107,11 @@ class Opening:
     def _ask(self, earlier: StatEntry | None) -> FileStat:
         store, start = self._store, self._start
         blocks, file = store.blocks, store.file_key(self._path)
-        # What is cached is probably still good, and must not be downloaded again. Nor must the
-        # first bytes of a file that has changed, which every thread that opens it asks about.
-        only_ask = store.has_blocks(self._path) or store.has_seen_change(self._path)
-        if blocks.enabled and start >= 0 and not only_ask and not is_reentered():
+        # Send a stat instead of a read if bytes are cached, since they are probably still current.
+        # Do the same for a file that has changed before. Every open of it asks the store, and each
+        # would otherwise download the first bytes again.
+        stat_only = store.has_blocks(self._path) or store.has_seen_change(self._path)
+        if blocks.enabled and start >= 0 and not stat_only and not is_reentered():
             stop = min(self._stop, start + MAX_FIRST_READ)
             if not blocks.shared:
                 return store.waiting(self._read_first, stop, kind=Wait.READ)
@@ -122,9 +127,9 @@ class Opening:
         start, stop = self._start - self._start % size, -(-stop // size) * size
         request = ReadRequest(self._path, start, stop, None, self._revision)
         self._download = Download(store, request, None, self._on_stat)
-        # Handing a request to another thread and back costs CPU that a small file notices. That
-        # is paid if the backend might stay stuck after a hedge has won, and if the store is
-        # throttling, when it is the number of threads that spares it.
+        # Handing a request to another thread costs CPU, which slows small files down. It is needed
+        # in two cases. A backend that cannot be cancelled may stay stuck after a hedge has won. And
+        # while the store is throttling, the size of the thread pool is what limits the requests.
         if store.cancellable and store.scheduler.limiter.limit >= INITIAL_LIMIT:
             self._fetch()
         else:
@@ -155,7 +160,8 @@ class Opening:
                 if self._small:
                     self._small.finish()
             except OSError as error:
-                # An error after the reply is the blocks', and their reader may try again.
+                # Once the reply has named the version, the file is open. A later error goes to
+                # the blocks that were being filled, and their reader may try again.
                 failure = error
                 if self._version is None or self._small or isinstance(error, TimeoutError):
                     raise
@@ -223,7 +229,7 @@ class _Probe:
 
 
 def _probe(backend: Backend, path: str, revision: str | None) -> FileStat:
-    """Read nothing. Unlike a stat, that takes the right to read, and makes NFS ask its server."""
+    """Stat by a read of no bytes, which checks the right to read, and makes NFS ask its server."""
     sink = _Probe()
     backend.read(ReadRequest(path, _BEYOND_ANY_END, _BEYOND_ANY_END + 1, None, revision), sink)
     return sink.stat

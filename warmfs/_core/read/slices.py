@@ -51,7 +51,7 @@ def resolve(bounds: Bounds, size: int) -> tuple[int, int]:
 def read_if_cached(store: Store, path: str) -> bytes | None:
     """A whole small file, if it is cached and known to be current. It never waits for the store.
 
-    This takes a fraction of the time of a hop to another thread, so try it before making one.
+    This is much faster than handing the read to another thread, so try it first.
     """
     blocks = store.blocks
     if not (blocks.shared or blocks.table.keys_of(store.file_key(path))):
@@ -139,11 +139,11 @@ def read_in_order(
 ) -> dict[tuple[int, int], T]:
     """`read` each distinct range in file order, while the blocks of those to come are fetched.
 
-    It is no generator, since a failed read would leave that to the garbage collector to close.
+    It is not a generator, which after a failed read would be left to the garbage collector.
     """
     found = {}
     blocks, stream, ordered = version.store.blocks, Stream(), sorted(set(ranges))
-    # In steps, so that a step which finds no room can be tried again when some has been read.
+    # Prefetch in steps, so that a step which finds no room can be tried again after some reads.
     step = largest_window(version.concurrency) // 2
     merged = merge_touching(ordered) if version.exact else merge(ordered, blocks.block_size)
     waiting = [

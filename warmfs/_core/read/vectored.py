@@ -20,8 +20,8 @@ class Extent(NamedTuple):
     out: memoryview
 
 
-class _Progress(NamedTuple):
-    """The observer of one extent."""
+class _ExtentObserver(NamedTuple):
+    """Calls `on_done` when the last byte of an extent has been copied."""
 
     on_done: Callable[[int], object]
     number: int
@@ -65,7 +65,7 @@ def read_vectored(
         for number in numbers:
             _, start, out = extents[number]
             stop = start + len(out)
-            observer = _Progress(on_done, number, stop) if on_done else None
+            observer = _ExtentObserver(on_done, number, stop) if on_done else None
             ranges.append(Range(version, start, stop, out, observer))
         blocks = version.store.blocks
         if keep and blocks.enabled and not blocks.shared:

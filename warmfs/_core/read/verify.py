@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NoReturn
 
 from warmfs._core.requests.download import Download
 from warmfs._core.store import Store
@@ -19,7 +20,7 @@ from warmfs.errors import ChecksumError, UnsupportedError, changed
 from warmfs.plugins import Checksum, FileStat, ReadRequest
 
 SMALL_FILE = 256 * 1024
-"""The default block size."""
+"""Files up to this size, the default block size, are verified when they arrive."""
 
 
 def _damaged(path: str, expected: Checksum, value: int) -> ChecksumError:
@@ -29,15 +30,36 @@ def _damaged(path: str, expected: Checksum, value: int) -> ChecksumError:
     )
 
 
-class Verifier:
+class _WholeFileCheck:
+    """What the two verifiers share. Each sets these attributes itself, which saves a call."""
+
+    __slots__ = ("_discard", "_revision", "_stat", "_store")
+    _store: Store
+    _stat: FileStat
+    _revision: str | None
+    _discard: Callable[[], object]
+
+    def _ask_for_checksum(self) -> Checksum | None:
+        """This version's checksum, if the store has one and still has the version."""
+        with suppress(FileNotFoundError, UnsupportedError):
+            complete = self._store.stat(self._stat.path, self._revision, complete=True)
+            if complete.version == self._stat.version:
+                return complete.checksum
+        return None
+
+    def _reject(self, expected: Checksum, value: int) -> NoReturn:
+        self._store.counters.checksum_failures += 1
+        self._discard()
+        raise _damaged(self._stat.path, expected, value)
+
+
+class Verifier(_WholeFileCheck):
     """An observer of reads. It follows those that go on without a gap from the file's start.
 
     On a mismatch it calls `discard` and raises `ChecksumError`, before the last bytes are returned.
     """
 
-    __slots__ = (
-        "_discard", "_expected", "_head", "_progress", "_revision", "_stat", "_store",
-    )  # fmt: skip
+    __slots__ = ("_expected", "_head", "_progress")
 
     def __init__(
         self, store: Store, stat: FileStat, revision: str | None, discard: Callable[[], object]
@@ -71,25 +93,23 @@ class Verifier:
         elif crc32c is not None and algorithm == "crc32c":
             value = crc.combine(before, crc32c, len(data))
         elif memo and isinstance(memo.memo, tuple) and memo.memo[:2] == (algorithm, before):
-            value = memo.memo[2]  # So a warm read pays next to nothing.
+            value = memo.memo[2]  # An earlier read of this cached block has computed it.
         else:
             value = crc.extend(data, before)
             if memo:
                 memo.memo = (algorithm, before, value)
         if stop == self._stat.size and value != self._expected.value:
-            self._store.counters.checksum_failures += 1
-            self._discard()
-            raise _damaged(self._stat.path, self._expected, value)
+            self._reject(self._expected, value)
         self._progress = (stop, value)
 
     def _ask(self, head: bytearray) -> None:
-        if checksum := _ask_for_checksum(self._store, self._stat, self._revision):
+        if checksum := self._ask_for_checksum():
             self._progress = (len(head), CRCS[checksum.algorithm].extend(head, 0))
             self._expected = checksum
         self._head = None
 
 
-class UnorderedVerifier:
+class UnorderedVerifier(_WholeFileCheck):
     """Checks a file whose ranges arrive in any order, on any threads. They must not overlap."""
 
     def __init__(
@@ -102,7 +122,7 @@ class UnorderedVerifier:
 
     def feed(self, start: int, data: Bytes) -> None:
         if not self._asked:  # Only now, so that the request overlaps with the download.
-            self._expected = _ask_for_checksum(self._store, self._stat, self._revision)
+            self._expected = self._ask_for_checksum()
             self._asked = True
         if self._expected and data:
             self._sums[start] = len(data), CRCS[self._expected.algorithm].extend(data, 0)
@@ -116,22 +136,11 @@ class UnorderedVerifier:
             size, crc = self._sums[at]
             at, value = at + size, combine(value, crc, size)
         if at == self._stat.size and value != self._expected.value:
-            self._store.counters.checksum_failures += 1
-            self._discard()
-            raise _damaged(self._stat.path, self._expected, value)
-
-
-def _ask_for_checksum(store: Store, stat: FileStat, revision: str | None) -> Checksum | None:
-    """That of this version, if the store has one and still has the version."""
-    with suppress(FileNotFoundError, UnsupportedError):
-        complete = store.stat(stat.path, revision, complete=True)
-        if complete.version == stat.version:
-            return complete.checksum
-    return None
+            self._reject(self._expected, value)
 
 
 def is_intact(store: Store, stat: FileStat, checksum: Checksum | None, data: Bytes) -> bool:
-    """Whether a whole small file is as good as verified. False also if only a request can tell.
+    """Whether a whole small file matches its checksum, or has none. False if a request must tell.
 
     A listing has no checksums, and many stores leave them out of a reply to a range. A request for
     each would double the cost of small files. So the version is tried as an MD5 first, where the
@@ -164,7 +173,7 @@ class SmallFile:
     )  # fmt: skip
 
     download: Download
-    """The one that is filling it. Whoever starts the first sets this, and then calls `finish`."""
+    """The download that fills it. A caller that runs its own sets this, and then calls `finish`."""
 
     def __init__(
         self,
@@ -200,7 +209,7 @@ class SmallFile:
         self.finish()
 
     def finish(self) -> None:
-        """Settle any doubt about the bytes that have arrived, with more requests."""
+        """If the bytes have arrived but are not verified yet, make the requests that decide it."""
         try:
             if not self.delivered and self.target.filled == self._stat.size:
                 self._resolve()
@@ -228,8 +237,8 @@ class SmallFile:
         if self.target.filled < len(first):  # It is no longer wanted.
             return None
         if not self._checksum() and self._data == first:
-            # The same bytes twice are damaged only if a CRC says so. Otherwise the version is no
-            # MD5, as with some kinds of encryption.
+            # Two downloads gave the same bytes, so only a CRC can show that they are damaged.
+            # Otherwise the version is not an MD5 after all, as with some kinds of encryption.
             self._ask()
             if not self._checksum() or self._is_intact():
                 store.buckets_without_md5.add(_bucket(store, path))

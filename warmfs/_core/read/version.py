@@ -32,9 +32,9 @@ class Version(Source):
 
     def exactly(self) -> "Version":
         """The same version, for a reader that will not want the bytes around its ranges."""
-        twin = Version(self.store, self.stat, self.revision, self.retention)
-        twin.exact = True
-        return twin
+        exact = Version(self.store, self.stat, self.revision, self.retention)
+        exact.exact = True
+        return exact
 
     def read(
         self, start: int, size: int, stream: Stream | None = None, verifier: Verifier | None = None
@@ -90,12 +90,12 @@ class Version(Source):
         outside_entry_point(self.store.forget, self.stat.path, self.revision)
 
     def count_download(self, start: int, stop: int) -> None:
-        """Only downloads that the cache could spare the next reader say anything about it."""
+        """Count a download for the diagnosis of a slow job, if the cache could have kept it."""
         store = self.store
         if not store.local and self.retention is not Retention.DROP and store.blocks.enabled:
             count_download(self.key, start, stop)
 
-    # What the cache calls.
+    # The interface of `Source`, which the cache calls.
 
     @property
     def concurrency(self) -> int:
@@ -119,7 +119,7 @@ class Version(Source):
                 Download(store, request, receiver).run()
             self.count_download(start, target.filled)
         except (FileChangedError, FileNotFoundError) as error:
-            # So that opening it again works.
+            # Otherwise the next open would find the version that has gone in the stat cache.
             outside_entry_point(store.forget, stat.path, self.revision)
             if isinstance(error, FileChangedError):
                 raise

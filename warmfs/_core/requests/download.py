@@ -1,4 +1,4 @@
-"""One range of one version, brought in whatever the network does: resumed, retried and hedged."""
+"""Downloads one range of one version, and resumes, retries and hedges as the network requires."""
 
 import logging
 import os
@@ -112,14 +112,15 @@ class Download:
                 self.receiver.on_cancel(self.wake)
                 return self.receiver
         if not pinned and stat.version != self.version:
-            raise Cancelled  # A rival attempt was answered first, with another version.
-        # A backend that holds the store to the version need not repeat its name.
+            raise Cancelled  # Another attempt was answered first, with another version.
+        # A backend that makes the store check the version may leave it out of the reply.
         if stat.version not in (self.version, "") or stat.size < self.receiver.target.stop:
             raise changed(self.request.path)
         self.stat = stat
         return self.receiver
 
     def inspect(self, step: float) -> None:
+        """Called by the scheduler's watchdog. Hedges a stalled request, and reports a slow one."""
         position, scheduler = self.position, self.store.scheduler
         self._seen, self._idle = position, self._idle + step if position == self._seen else 0.0
         attempts = list(self._attempts)  # There is none while it backs off after an error.

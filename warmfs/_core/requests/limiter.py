@@ -9,11 +9,11 @@ first byte."""
 MAX_LIMIT = 256
 """Enough for 100 Gbit/s."""
 SLOW_SECONDS = 3.0
-"""A request that moves bytes for all this time is sharing a thin link with too many others."""
+"""A request that moves bytes for all this time is sharing a slow network with too many others."""
 MIN_SAMPLE_BYTES = 512 * 1024
 """A smaller request says little about throughput."""
 
-# One burst of error responses is one signal, and a cut needs a moment to show.
+# The limit is cut at most this often, since errors come in bursts and a cut takes time to work.
 _CUT_INTERVAL_SECONDS = 0.5
 _RECOVERY_PER_SUCCESS = 0.25
 _SLOW_FLOOR = 4
@@ -23,7 +23,8 @@ _SATURATED = 0.75
 # More requests cannot help a process that would then use more than this share of its cores.
 _MAX_CPU_SHARE = 0.7
 _MAX_STEP = 4
-# A step is kept if it raises throughput by this factor, and repeated if it nearly paid in full.
+# A step is kept if it raises throughput by the first factor. Another follows if the gain was at
+# least the second share of the step.
 _MIN_GAIN, _FULL_GAIN = 1.2, 0.8
 _HEADROOM = 1.25
 _PROBE_INTERVAL_SECONDS = 30.0
@@ -46,7 +47,7 @@ class Limiter:
 
     `ceiling` is the concurrency that has proved useful. While requests fill it, it is raised on
     trial, and stays raised as far as throughput has followed. `limit` falls below it when the
-    store throttles or the link is thin, and recovers with each success.
+    store throttles or the network is slow, and recovers with each success.
     """
 
     def __init__(self) -> None:
@@ -80,7 +81,7 @@ class Limiter:
     def _judge(self, samples: list[Sample], now: float) -> None:
         count = len(samples)
         seconds = sum(sample.ended - sample.began for sample in samples) / count
-        # By Little's law, which needs no whole round of requests to have ended.
+        # Little's law gives the throughput without waiting for all running requests to end.
         throughput = sum(sample.size * sample.in_flight for sample in samples) / count / seconds
         if self._before_trial:
             ceiling, before = self._before_trial
@@ -89,7 +90,8 @@ class Limiter:
                 useful = int(ceiling * gain * _HEADROOM) if gain >= _MIN_GAIN else ceiling
                 return self._settle(min(useful, self.ceiling), now)
         cpu_share = sum(sample.cpu_share for sample in samples) / count
-        # If the link is full already, requests take that much longer, which must stay bearable.
+        # If the network is full already, a step makes each request that many times slower. So it is
+        # kept small enough that they do not come to count as slow.
         step = min(_MAX_STEP, SLOW_SECONDS / 2 / seconds, _MAX_CPU_SHARE / max(cpu_share, 0.01))
         if step < 2 or self.ceiling == MAX_LIMIT:
             self._before_trial = None

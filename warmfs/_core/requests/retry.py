@@ -20,7 +20,8 @@ class CountingRetry(Retry):
         before = current.counters
         try:
             current.counters = self.counters
-            # What runs on our own threads holds up the program only if that waits for it.
+            # A request on one of warmfs's threads is not a wait. The program's thread counts its
+            # own wait for the result.
             if current.is_waiting or this_thread.is_ours:
                 return Retry.call(self, operation)
             return waiting(self.counters, Wait.OTHER, lambda: Retry.call(self, operation))

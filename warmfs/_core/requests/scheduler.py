@@ -1,4 +1,4 @@
-"""The threads that read from one endpoint, and the watch that is kept on their requests."""
+"""The threads that read from one endpoint, and the watchdog that notices stalled requests."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ from warmfs.cache._source import Priority
 # Waiting readers get their own, larger pool, so that they never queue behind read-ahead.
 _WAITING_PER_LIMIT = 4
 _WATCH_SECONDS = 0.1
-# A longer gap between two looks means that the process was suspended, and does not count.
+# A longer gap between two inspections means that the process was suspended, and does not count.
 _LONGEST_STEP_SECONDS = 0.5
 _WATCH_IDLE_ROUNDS = 50
 
@@ -60,12 +60,12 @@ class Scheduler:
             self._limit = limit
 
     def watch(self, watched: Watched) -> None:
-        """Until it is discarded from `watched`. Two threads that race may start two watches."""
+        """Inspect it until it is discarded from `self.watched`. A race may start two watchdogs."""
         self.watched.add(watched)
         if not self._watching and not sys.is_finalizing():
-            self._watching = start_thread("warmfs-watch", self._keep_watch)
+            self._watching = start_thread("warmfs-watch", self._run_watchdog)
 
-    def _keep_watch(self) -> None:
+    def _run_watchdog(self) -> None:
         idle_rounds, last = 0, time.monotonic()
         while idle_rounds < _WATCH_IDLE_ROUNDS:
             time.sleep(_WATCH_SECONDS)
@@ -76,7 +76,7 @@ class Scheduler:
                 watched.pop().inspect(min(last - before, _LONGEST_STEP_SECONDS))
         self._watching = False
         if self.watched:  # A request came while this thread still seemed to be there.
-            self._watching = start_thread("warmfs-watch", self._keep_watch)
+            self._watching = start_thread("warmfs-watch", self._run_watchdog)
 
 
 def run_quietly(job: Callable[[], object]) -> None:

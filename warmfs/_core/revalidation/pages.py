@@ -1,6 +1,6 @@
 """Fetches the pages that check cached files, and shares them between threads and processes.
 
-A page says which version of each file was current when it was asked for, and is believed for
+A page says which version of each file was current when it was asked for, and is used for
 `max_age` from then. It does not show that its files may be read. So it confirms only versions
 whose bytes the same credentials have fetched, and it counts only together with a `stat` of one of
 the files, which the store refuses once the right to read has gone.
@@ -11,11 +11,12 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from warmfs._core.lookup.entry import StatEntry
 from warmfs._core.revalidation import policy
-from warmfs._core.revalidation.policy import KeyRange, Planner
+from warmfs._core.revalidation.policy import KeyRange, ListingPlanner
+from warmfs._core.tree.paths import object_key
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool, Task
 from warmfs.cache._expiring import ExpiringCache
@@ -28,7 +29,7 @@ T = TypeVar("T")
 _RENEWAL_SHARE = 0.75
 # A caller waits this long for pages, and then checks its own file.
 _WAIT_SECONDS = 1.0
-# After a failure, such as a refusal to list.
+# No listing is tried for this long after one has failed, as when the credentials may not list.
 _PAUSE_SECONDS = 60.0
 _MAX_BUCKETS = 64
 
@@ -48,16 +49,30 @@ class Lister(Protocol):
     def request(self, operation: Callable[..., T], *arguments: Any) -> T: ...
 
 
+class _Renewal(NamedTuple):
+    """One page to list, unless another thread or process has listed it after the time `since`."""
+
+    lister: Lister
+    planner: ListingPlanner
+    path: str
+    """A file on the page. Its `stat` shows that the credentials may still read."""
+    folder: str
+    after: str
+    max_age: float
+    since: float
+
+
 class VersionPages:
     """The pages that this process holds, with up to `max_keys` files in all. It takes no lock.
 
     Callers accept pages that are younger than `max_age`, and were asked for after the wall-clock
-    time `since`. Nothing here raises the store's errors: a single check will meet them.
+    time `since`. The store's errors are not raised here: the caller then checks its file singly,
+    and meets them that way.
     """
 
     def __init__(self, max_keys: float, shared: SharedTier | None) -> None:
         self.pages: ExpiringCache[_Files] = ExpiringCache(max_weight=max_keys)
-        self.planners: dict[tuple[str, str], Planner] = {}
+        self.planners: dict[tuple[str, str], ListingPlanner] = {}
         """By scope and bucket."""
         self._shared = shared
         self._after_fork()
@@ -84,18 +99,20 @@ class VersionPages:
             return None
         planner.credit += 1
         if now - known.asked > max_age * _RENEWAL_SHARE and now >= planner.resume:
-            self._start(lister, planner, path, known.folder, known.after, max_age, known.asked)
+            self._start(
+                _Renewal(lister, planner, path, known.folder, known.after, max_age, known.asked)
+            )
         size, version, checksum = row
         crc = Checksum._make(checksum) if checksum else None
         stat = FileStat(path, size, version, checksum=crc, partial=True)
         return StatEntry(stat, known.asked, opened=True)
 
     def check(self, lister: Lister, path: str, max_age: float, since: float) -> StatEntry | None:
-        """As `recall`, for a cached file that needs a check. It lists if that is likely to pay."""
+        """As `recall`, for a cached file that needs a check. It lists if that saves requests."""
         bucket = path.partition("/")[0]
         if len(self.planners) > _MAX_BUCKETS:
             self.planners.clear()
-        planner = self.planners.setdefault((lister.scope, bucket), Planner())
+        planner = self.planners.setdefault((lister.scope, bucket), ListingPlanner())
         self._read_ranges(lister.scope, bucket, planner)
         if found := self.recall(lister, path, max_age, since):
             return found
@@ -111,7 +128,7 @@ class VersionPages:
                 if self._files(lister.scope, known, max_age) is not None:
                     return self.recall(lister, path, max_age, since)
                 oldest = known.asked  # Its page has been evicted.
-            task, is_mine = self._start(lister, planner, path, *choice, max_age, oldest)
+            task, is_mine = self._start(_Renewal(lister, planner, path, *choice, max_age, oldest))
             if not (task and task.wait(give_up - time.monotonic())):
                 break
             # Each check starts one listing at the most, so that a few files cannot cause many.
@@ -119,24 +136,15 @@ class VersionPages:
                 return found
         return None
 
-    def _start(
-        self,
-        lister: Lister,
-        planner: Planner,
-        path: str,
-        folder: str,
-        after: str,
-        max_age: float,
-        since: float,
-    ) -> tuple[Task[None] | None, bool]:
+    def _start(self, renewal: _Renewal) -> tuple[Task[None] | None, bool]:
         """The task that brings this page, and whether this call has started it."""
-        key = (lister.scope, folder, after)
+        planner, key = renewal.planner, (renewal.lister.scope, renewal.folder, renewal.after)
         if (running := self._running.get(key)) is None and not planner.spend():
             return None, False
 
         def job() -> None:
             try:
-                renew = partial(self._renew, lister, planner, path, folder, after, max_age, since)
+                renew = partial(self._renew, renewal)
                 # One process lists, and the others then find its page.
                 self._shared.exclusive(repr(key), renew) if self._shared else renew()
             except FileNotFoundError:
@@ -157,16 +165,8 @@ class VersionPages:
             raise
         return task, task is mine
 
-    def _renew(
-        self,
-        lister: Lister,
-        planner: Planner,
-        path: str,
-        folder: str,
-        after: str,
-        max_age: float,
-        since: float,
-    ) -> None:
+    def _renew(self, renewal: _Renewal) -> None:
+        lister, planner, path, folder, after, max_age, since = renewal
         scope, bucket = lister.scope, path.partition("/")[0]
         self._read_ranges(scope, bucket, planner)
         known, asked = policy.find(planner.ranges, after + "\0"), time.time()
@@ -177,7 +177,7 @@ class VersionPages:
         page = lister.request(lister.backend.list, request)
         right_to_read.run()
         right_to_read.result()
-        last = max((stat.path + "/" * stat.is_dir for stat in page.entries), default=after)
+        last = max(map(object_key, page.entries), default=after)
         # "0" is the character after "/".
         listed = KeyRange(after, last if page.next_token else folder + "0", folder, asked)
         if listed.last <= after:
@@ -200,7 +200,7 @@ class VersionPages:
 
             shared.exclusive(key, publish)
 
-    def _read_ranges(self, scope: str, bucket: str, planner: Planner) -> None:
+    def _read_ranges(self, scope: str, bucket: str, planner: ListingPlanner) -> None:
         """Learn what other processes have listed."""
         record = self._shared and self._shared.get_record(_ranges_key(scope, bucket))
         if record and record != planner.record:

@@ -7,16 +7,19 @@ from operator import attrgetter
 from os.path import commonprefix
 from typing import NamedTuple
 
-# So many files must need a check within `max_age` before a first listing is made.
+# This many files must need a check within `max_age` before a first listing is made.
 _MIN_FILES = 4
-# A page is billed as about twelve single checks, and comes with one.
+# Costs and credit are counted in single checks. A page is billed as about twelve, and needs a
+# `stat` as well.
 _LISTING_COST = 16
-# What a single check earns, where one that a listing has spared earns 1. So listings that spare
-# none, as in a shuffled pass over many millions of files, dwindle to one for every 64 checks.
+# A check that a listing has spared earns a credit of 1, and any other check earns this. So where
+# listings spare none, as in a shuffled pass over many millions of files, one is made for every 64
+# checks.
 _SINGLE_CHECK_CREDIT = 0.25
 _FIRST_CREDIT = 32 * _LISTING_COST
 _MAX_CREDIT = 256 * _LISTING_COST
-# A range that was listed this recently belongs to a running job, whose new workers need no trial.
+# A range that was listed this recently belongs to a running job. A new worker of that job renews
+# it at once, without first waiting for `_MIN_FILES` checks.
 _RECENT_SECONDS = 60.0
 _MAX_RANGES = 4096
 
@@ -53,7 +56,7 @@ def merged(ranges: Iterable[KeyRange]) -> Ranges:
     return tuple(kept)
 
 
-class Planner:
+class ListingPlanner:
     """Follows one process's checks in one bucket. Threads may race, at the cost of a request."""
 
     def __init__(self) -> None:

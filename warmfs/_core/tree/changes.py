@@ -73,7 +73,7 @@ def make_directories(names: Namespace, path: str, exist_ok: bool, as_parent: boo
 
 
 def makedirs(names: VisibleNamespace, path: str, exist_ok: bool) -> None:
-    """As `make_directories`, for a program, which will expect to find the directory."""
+    """As `make_directories`, but this process then sees the directory in an object store too."""
     make_directories(names, path, exist_ok)
     if not names.real_directories:
         names.remember(path)
@@ -99,7 +99,7 @@ def mkdir(
     elif marker or (top_level and Capability.MARKERS in store.capabilities):
         store.require(Capability.MARKERS, "an empty directory")
         options = {name: value for name, value in options.items() if name != "mode"}
-        # pyarrow "creates" the bucket that it writes to, where it may have no right to.
+        # pyarrow "creates" the bucket that it writes to, and may lack the right to create one.
         if parents and top_level and (found := names.find_info(path)) and found.is_dir:
             return
     else:

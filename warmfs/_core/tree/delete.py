@@ -9,7 +9,7 @@ from warmfs._core.storage import Storage
 from warmfs._core.store import Store
 from warmfs._core.tree.changes import change_once, remove_directory
 from warmfs._core.tree.namespace import Expansion, bulk
-from warmfs._core.tree.paths import Location, ancestors, basename, parent
+from warmfs._core.tree.paths import Location, ancestors, basename, object_key, parent
 from warmfs._core.tree.progress import SILENT, Progress
 from warmfs.errors import DeleteError, TransientError, not_found, os_error
 from warmfs.plugins import Capability, FileStat
@@ -45,10 +45,10 @@ def delete_file(storage: Storage, location: Location) -> None:
     except FileNotFoundError:
         if not (names.real_directories or revision):
             with suppress(PermissionError, NotADirectoryError):
-                names.info(path, slash=True)  # Its error says so if the bucket is what is missing.
+                names.info(path, slash=True)  # If the bucket is missing, this error names it.
                 raise os_error(EISDIR, path) from None
         raise
-    names.forget(path)  # A directory that was "made" in the file's place must not appear.
+    names.forget(path)  # An earlier `makedirs` of this name must not now show as a directory.
 
 
 def delete_paths(
@@ -66,7 +66,7 @@ def delete_paths(
             elif alone or location.revision or location.slash:
                 delete_file(storage, location)
             else:
-                deletion.add_entries([FileStat(path)])  # A batch needs no look at each name.
+                deletion.add_entries([FileStat(path)])  # A batch needs no stat of each name.
         except OSError as error:
             if alone:
                 raise
@@ -231,7 +231,7 @@ class Deletion:
                 stat
                 for listing in bulk.map(list_again, tops, _IN_FLIGHT)
                 for stat in listing
-                if not files.isdisjoint(ancestors(stat.path + "/" * stat.is_dir))
+                if not files.isdisjoint(ancestors(object_key(stat)))
             ]
             self._delete(deleted, SILENT)
 

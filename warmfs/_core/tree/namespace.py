@@ -1,7 +1,7 @@
-"""Files and directories, alike on stores whose directories are real and those that imply them.
+"""Files and directories, seen in one way whether a store's directories are real or only implied.
 
-On an object store a file and a directory may share a name. The file answers to "p", and the
-directory to "p/" and to whatever lists.
+On an object store a file and a directory may share a name. Then "p" means the file, while "p/" and
+any call that lists mean the directory.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from warmfs._core.appends import delayed_appends
-from warmfs._core.listing.cache import sort_stats
+from warmfs._core.listing.cache import distinct, sort_stats
 from warmfs._core.listing.loader import list_all, stream_pages
 from warmfs._core.store import Store
 from warmfs._core.tree.paths import (
@@ -28,6 +28,8 @@ from warmfs.plugins import Capability, FileStat, ListRequest
 
 bulk = Pool("warmfs-bulk", 64)
 """Runs one job for each of many paths."""
+
+_IN_FLIGHT = 32
 
 OnError = Callable[[str, OSError], None]
 
@@ -51,10 +53,6 @@ def implied(path: str, details: Mapping[str, Any] | None = None) -> FileStat:
     return FileStat(path, is_dir=True, details=details or {}, partial=True)
 
 
-def _order(stat: FileStat) -> tuple[str, bool]:
-    return stat.path, stat.is_dir
-
-
 class Namespace:
     """Answers questions about the names in a store. It changes nothing."""
 
@@ -66,7 +64,7 @@ class Namespace:
     def with_folders(self) -> Self:
         """The same names, but a deep listing also has the empty folders of a hierarchical bucket.
 
-        It may take a request to learn that a bucket has none, so plain listings go without.
+        Learning that a bucket has no folders may cost a request, so plain listings leave them out.
         """
         return type(self)(self.store, True, self._names_only)
 
@@ -85,17 +83,15 @@ class Namespace:
             if slash and not stat.is_dir:
                 raise os_error(ENOTDIR, path)
             return stat
-        if path == store.backend.root:
-            return self._implied(path)
-        if store.is_known_directory(path):
+        if path == store.backend.root or store.is_known_directory(path):
             return self._implied(path)
         remember = store.begin_directory_check(path)
-        absence = not_found(path)
+        absence: OSError | None = None
         if not slash:
             try:
                 return store.stat(path, None, complete)
             except (FileNotFoundError, PermissionError) as error:
-                # A grant on "d/*" does not cover the name "d", so a refusal settles nothing either.
+                # A grant on "d/*" does not cover the name "d", so it may be a directory even now.
                 absence = error
         if delayed_appends.below(store.endpoint, path):
             return self._implied(path)
@@ -105,7 +101,7 @@ class Namespace:
             return self._implied(path)
         if slash and (stat := store.stat(path)).is_dir:  # An empty bucket.
             return stat
-        raise absence
+        raise absence or not_found(path)
 
     def find_info(
         self, path: str, revision: str | None = None, slash: bool = False
@@ -150,9 +146,8 @@ class Namespace:
         """
         if not self.store.backend._lists_in_order(path):
             return
-        for entries in stream_pages(
-            self.store, ListRequest(path, recursive=recursive), ordered=True
-        ):
+        request = ListRequest(path, recursive=recursive)
+        for entries in stream_pages(self.store, request, ordered=True):
             if recursive:
                 found = [stat for stat in entries if not stat.is_dir]
             else:
@@ -205,11 +200,11 @@ class Namespace:
 
         while level and depth != maxdepth:
             directories = [stat for stat in level if stat.is_dir and (links or not stat.is_link)]
-            level = [stat for part in bulk.map(expand, directories, 32) for stat in part]
+            level = [stat for part in bulk.map(expand, directories, _IN_FLIGHT) for stat in part]
             found, depth = found + level, depth + 1
             if recursive:
                 break
-        return sorted(found, key=_order)
+        return sort_stats(found)
 
     def find(
         self,
@@ -266,9 +261,8 @@ class Namespace:
         def contents(path: str) -> list[FileStat]:
             return self.descend(path, maxdepth, "", fresh, on_error)
 
-        parts = [entries, *bulk.map(contents, sorted(tops), 32)]
-        found = {_order(stat): stat for part in parts for stat in part}
-        return [found[key] for key in sorted(found)]
+        parts = [entries, *bulk.map(contents, sorted(tops), _IN_FLIGHT)]
+        return distinct([stat for part in parts for stat in part])
 
     def glob(self, pattern: str, maxdepth: int | None, slash: bool, fresh: bool) -> list[FileStat]:
         """What matches a pattern. `slash` says that it ended in one, and wants directories."""
@@ -299,7 +293,7 @@ class Namespace:
         return "*" in path.partition("?")[0] if self.store.has_urls else has_wildcard(path)
 
     def is_pattern(self, path: str) -> bool:
-        """A name that exists is that name, whatever characters it holds."""
+        """Whether to treat `path` as a glob. A name that exists is taken literally."""
         return self.has_wildcard(path) and self.find_info(path) is None
 
     def expand(
@@ -329,7 +323,7 @@ class Namespace:
         return Expansion(entries, globbed, revision)
 
     def _unlisted_file(self, path: str) -> FileStat:
-        """Where nothing can be listed, a name that is not a file may yet be a directory."""
+        """The file at `path`, in a store that cannot list. Anything else may be a directory."""
         with suppress(FileNotFoundError):
             if not path.endswith("/"):
                 return self.info(path, complete=True)
@@ -346,8 +340,8 @@ class Namespace:
 
     def _has_directory(self, path: str) -> bool:
         store = self.store
-        asks = Capability.BUCKETS in store.capabilities
-        answer = store.call(store.backend._has_directory, path) if asks else None
+        can_ask = Capability.BUCKETS in store.capabilities
+        answer = store.call(store.backend._has_directory, path) if can_ask else None
         if answer is None:
             return next(self.iter_entries(ListRequest(path, limit=1)), None) is not None
         return answer
@@ -369,7 +363,7 @@ class Namespace:
             nameless = path + "/"
             children += [stat for stat in entries if stat.path not in (path, nameless)]
             if not any(stat.is_dir and stat.path == nameless for stat in entries):
-                return sorted(children, key=_order) if path != top else children
+                return sort_stats(children) if path != top else children
             path, entries = nameless, self._list(nameless, "", False, fresh)
 
     def _list(self, path: str, prefix: str, recursive: bool, fresh: bool) -> list[FileStat]:

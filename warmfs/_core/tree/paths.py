@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from warmfs.plugins import FileStat
+
 _WILDCARD = re.compile(r"[*?\[]")
 _TOKEN = re.compile(r"\[(?P<negated>!?+)(?P<members>\]?+[^\]]*)\]|.", re.S)
 _MEMBER = re.compile(r"(.)(?:-(.))?", re.S)
@@ -22,7 +24,7 @@ class Location(NamedTuple):
     slash: bool
     """It ended with a slash, so only a directory will do."""
     literal: str
-    """`path` before a revision was split off. Directories have no revisions, so use this name."""
+    """`path` before a revision was split off. Use it for a directory, which has no revisions."""
 
     @classmethod
     def of(cls, path: str, slash: bool = False) -> "Location":
@@ -52,6 +54,11 @@ def ancestors(path: str) -> list[str]:
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
+def object_key(stat: FileStat) -> str:
+    """The path, with a slash after it for a directory. An object store sorts its listings by it."""
+    return stat.path + "/" if stat.is_dir else stat.path
+
+
 def common_path(paths: Iterable[str]) -> str:
     """The leading names that all the paths share. Unlike `posixpath`, this keeps "a//b" as is."""
     shared = []
@@ -63,7 +70,7 @@ def common_path(paths: Iterable[str]) -> str:
 
 
 def fold(path: str) -> str:
-    """Equal for paths that some disks take for one: they differ only in case or Unicode form."""
+    """Equal for paths that differ only in case or Unicode form. Some disks treat those as one."""
     return unicodedata.normalize("NFD", path).casefold()
 
 

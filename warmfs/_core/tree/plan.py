@@ -79,7 +79,7 @@ class Planner:
     follow_links: bool = False
     """Enter the links to directories that a tree holds. One that is named is always entered."""
     skipped: list[Skipped] = field(default_factory=list)
-    """Planning adds what a tree or a pattern holds, but a copy cannot take."""
+    """Planning adds the entries of a tree or a pattern that cannot be copied."""
 
     @property
     def same_store(self) -> bool:
@@ -168,7 +168,7 @@ class Planner:
             raise ValueError(f"cannot move {path!r}: both stores seem to hold that very file")
 
     def _looks_the_same(self, path: str) -> bool:
-        """One store can have several addresses, such as a private and a public one."""
+        """Whether both stores hold one file at `path`, as two addresses of one store would."""
 
         def look(storage: Storage) -> tuple[str, int | None] | None:
             storage.store.forget(path)
@@ -211,7 +211,7 @@ class Planner:
             return names.expand(source, True, self.maxdepth, True)
         return found
 
-    def _sift(self, entries: list[FileStat], top: str) -> list[FileStat]:
+    def _copyable(self, entries: list[FileStat], top: str) -> list[FileStat]:
         """Skip what cannot be copied, and add what linked directories hold if they are followed.
 
         `maxdepth` counts from `top`. A move keeps everything, since it may be able to rename it.
@@ -236,13 +236,13 @@ class Planner:
                     waiting += self.source.names.descend(stat.path, levels)
         return [kept[key] for key in sorted(kept)]
 
-    def _sifted(self, found: Expansion, source: Location) -> Expansion:
+    def _without_skipped(self, found: Expansion, source: Location) -> Expansion:
         """What `source` names outright is never skipped: if it cannot be copied, that raises."""
         if found.globbed:
             top = parent(literal_prefix(source.path))
-            return found._replace(entries=self._sift(found.entries, top))
+            return found._replace(entries=self._copyable(found.entries, top))
         return found._replace(
-            entries=found.entries[:1] + self._sift(found.entries[1:], source.path)
+            entries=found.entries[:1] + self._copyable(found.entries[1:], source.path)
         )
 
     def _to_copy(self, found: Expansion) -> list[FileStat]:
@@ -277,12 +277,12 @@ class Planner:
         if not (pair.source.is_dir and recurse and (self.recursive or self.moving)):
             return [pair]
         found = self._source_names.find(pair.source.path, self.maxdepth, "", True, self.moving)
-        entries = self._to_copy(self._sifted(Expansion(found, False), source))
+        entries = self._to_copy(self._without_skipped(Expansion(found, False), source))
         return self._rebase(entries, pair.source.path, pair.target)
 
     def _into(self, source: Location, top: str) -> list[Pair]:
         """One of a list of sources. A copy puts every file directly into `top`."""
-        found = self._sifted(self._expand(source), source)
+        found = self._without_skipped(self._expand(source), source)
         if self.moving and not found.globbed:
             base = found.entries[0].path
             top = self.inside(top, basename(base), base)
@@ -307,4 +307,6 @@ class Planner:
             base = found.entries[0].path
             top = self.destination(any(s.is_dir for s in found.entries), base, source, target)
         # Only after `base` is chosen, so that a skipped match does not move the others.
-        return self._rebase(self._to_copy(self._sifted(found, source)), base, top, found.revision)
+        return self._rebase(
+            self._to_copy(self._without_skipped(found, source)), base, top, found.revision
+        )

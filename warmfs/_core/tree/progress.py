@@ -17,15 +17,15 @@ class Progress:
     def advance(self, count: int) -> None:
         """Add to the count."""
 
-    def copied(self, source: FileStat, target: FileStat | None) -> None:
-        """The one file is done: this version of it became `target`, if the store has said so."""
+    def copied(self, source: FileStat) -> None:
+        """The file has been copied. `source` is the version that was read."""
 
     def excuses(self, source: FileStat, error: Exception) -> bool:
-        """One of several files has failed. True takes over the error, and lets the others go on."""
+        """One of several files has failed. Return True to handle that, and let the others go on."""
         return False
 
     def for_file(self, source: str, target: str) -> AbstractContextManager["Progress"]:
-        """What counts the bytes of one of several files. Several threads call this at once."""
+        """The progress for the bytes of one of several files. Threads call this at once."""
         return nullcontext(SILENT)
 
 

@@ -5,6 +5,7 @@ there. Copies and moves use the plain `Namespace`, since whether a target is a d
 where files land, and that must not differ from gcsfs and s3fs.
 """
 
+from warmfs._core.listing.cache import sort_stats
 from warmfs._core.runtime import runtime
 from warmfs._core.tree.namespace import Namespace
 from warmfs._core.tree.paths import below
@@ -23,7 +24,7 @@ class VisibleNamespace(Namespace):
         runtime.made_directories.remove_tree(self.store.endpoint, path)
 
     def was_made(self, path: str) -> bool:
-        """`makedirs` creates no bucket, so only the store knows whether one exists."""
+        """Whether this process made the directory. Never for a bucket, which `makedirs` skips."""
         is_bucket = self.store.has_buckets and "/" not in path
         return not is_bucket and runtime.made_directories.has(self.store.endpoint, path)
 
@@ -49,6 +50,4 @@ class VisibleNamespace(Namespace):
         if not made:
             return entries
         made -= {stat.path for stat in entries}
-        return sorted(
-            [*entries, *map(self._implied, made)], key=lambda stat: (stat.path, stat.is_dir)
-        )
+        return sort_stats([*entries, *map(self._implied, made)])

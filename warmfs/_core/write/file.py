@@ -46,7 +46,7 @@ def reentrant_call(path: str) -> RuntimeError:
 
 _unfinished: "weakref.WeakSet[WriteFile]" = weakref.WeakSet()
 _exiting_thread: int | None = None
-"""Once set, nobody would be left to clean up after another thread's write."""
+"""Set after the exit's clean-up. Only this thread may then open a file for writing."""
 
 
 class WriteFile(io.BufferedIOBase):
@@ -122,7 +122,7 @@ class WriteFile(io.BufferedIOBase):
                 self._exclusively(self._write, data, size)
             return size
         except (KeyboardInterrupt, SystemExit) as error:
-            # A wrapper whose last flush is interrupted goes on to close this file without its end.
+            # A wrapper whose last flush is interrupted still closes this file, which is incomplete.
             if not self.closed:
                 self._failure = self._failure or error
             raise
@@ -190,8 +190,8 @@ class WriteFile(io.BufferedIOBase):
         elif self in _unfinished:
             self._publish_for_owner()
         else:
-            # Only the cycle collector clears weak references before it calls a finaliser. It keeps
-            # no order, so a wrapper that holds the file's last bytes may be still to come.
+            # The weak reference is gone, so this is the cycle collector. It calls finalisers in any
+            # order, and a wrapper that holds the file's last bytes may not have flushed them yet.
             _unfinished.add(self)
             self._opener = None
             after_collection(self._publish_for_owner)
@@ -284,7 +284,7 @@ class WriteFile(io.BufferedIOBase):
         A `KeyboardInterrupt` that lands in a finaliser is lost, and at exit a finaliser may find
         this module's globals gone.
         """
-        if self._upload.writer is None and self._upload.unwanted is None:
+        if self._upload.writer is None and self._upload.aborting is None:
             self._opened_under = None  # It keeps the variables of its callers alive.
             out, self._out = self._out, self._upload
             with suppress(Exception):  # Left open, a compressor complains when it is collected.
@@ -294,18 +294,21 @@ class WriteFile(io.BufferedIOBase):
             self.__class__ = _FinishedWriteFile
 
     @property
+    def _is_pending(self) -> bool:
+        """Whether this process has yet to commit or abort the write."""
+        return not (self._upload.writer is None or self._upload.inherited or self._discarded)
+
+    @property
     def _wants_publishing(self) -> bool:
-        upload = self._upload
-        return self._publish_unclosed and not (
-            upload.writer is None or upload.inherited or self._discarded
-        )
+        return self._publish_unclosed and self._is_pending
 
     def _publish_for_owner(self, wrappers: Wrappers | None = None) -> None:
         """Close a file that its owner left open. Nobody could catch an error, so it warns."""
         try:
             if wrappers:
                 wrappers.close(self)
-            # `open(...).write(compute())` drops an unused file, unseen, if `compute` raises.
+            # An unwritten file is not published. In `open(...).write(compute())`, an error from
+            # `compute` drops such a file in a way that looks clean, and would empty the old one.
             if self._written:
                 self._exclusively(self._finish)
         except Exception as error:
@@ -316,7 +319,7 @@ class WriteFile(io.BufferedIOBase):
 
     def _drop(self) -> None:
         """Abort a write that its owner has abandoned, and warn."""
-        if self._upload.writer is None or self._upload.inherited or self._discarded:
+        if not self._is_pending:
             self.discard()
             return
         self._discarded = True
@@ -328,7 +331,7 @@ class WriteFile(io.BufferedIOBase):
 
         It stays open and fails, since that thread's `close` of a closed file would seem to succeed.
         """
-        if self._upload.writer is None or self._upload.inherited or self._discarded:
+        if not self._is_pending:
             return self._drop()
         self._failure = self._failure or OSError("the program is exiting")
         return self._abort_with_warning()
@@ -373,7 +376,7 @@ class _FinishedWriteFile(WriteFile):
 
 
 def _is_uncaught_interrupt(error: BaseException) -> bool:
-    """Whether it has left `write`, and has reached no Python code since.
+    """Whether `error` is an interrupt that has left `write`, and reached no Python code since.
 
     A text wrapper holds it while closing its file, and an error from that close would replace it.
     """
@@ -394,11 +397,15 @@ def commit_together(files: Iterable[WriteFile]) -> None:
 
 
 def _end_unfinished() -> None:
+    """At exit: end the open files, send the delayed appends, and then stop other threads' writes.
+
+    An `ExitStack` runs its callbacks in reverse, so the steps are added from last to first.
+    """
     files, wrappers = list(_unfinished), None
     # A daemon thread that is still running may be in the middle of its file.
     running = sys._current_frames().keys() - {threading.get_ident()}
     with ExitStack() as stack:  # A warning that is turned into an error must not stop the rest.
-        stack.callback(_cut_off_latecomers)
+        stack.callback(_stop_other_threads)
         stack.callback(delayed_appends.close)  # It runs after these files, which may add to it.
         for file in files:
             if (
@@ -414,8 +421,12 @@ def _end_unfinished() -> None:
                 stack.callback(file._drop)
 
 
-def _cut_off_latecomers() -> None:
-    """A daemon thread whose file was cut off may go on to its next."""
+def _stop_other_threads() -> None:
+    """Refuse other threads' new writes, and fail those that they have opened during the exit.
+
+    A daemon thread whose file was cut off may have gone on to its next. New writes cannot be
+    refused any sooner, since a logger's thread may still add to the last delayed appends.
+    """
     global _exiting_thread
     _exiting_thread = threading.get_ident()
     with ExitStack() as stack:

@@ -92,7 +92,10 @@ class Wrappers:
 
 
 def _may_wrap(kind: type) -> bool:
-    """Generators pass too. Closing one that is inside a file's `with` block discards the file."""
+    """Whether objects of this class may wrap a file.
+
+    Generators count too. Closing one that is inside a file's `with` block discards the file.
+    """
     names = {name for base in kind.__mro__ for name in vars(base)}
     return "close" in names and not names.isdisjoint(("__del__", "write"))
 

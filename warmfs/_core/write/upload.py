@@ -44,7 +44,7 @@ class Upload(io.RawIOBase):
 
     def __init__(self, store: Store, request: WriteRequest, delay: float) -> None:
         self.writer: Writer | None = None
-        self.unwanted: Writer | None = None
+        self.aborting: Writer | None = None
         """The writer while it is being aborted. After an interrupt, the next `abort` finds it."""
         self._store = store
         self._path = request.path
@@ -108,14 +108,14 @@ class Upload(io.RawIOBase):
         self.writer = None
 
     def abort(self) -> None:
-        self.unwanted, self.writer = self.writer or self.unwanted, None
+        self.aborting, self.writer = self.writer or self.aborting, None
         self._pending = bytearray()
-        if self.unwanted and not self.inherited:
+        if self.aborting and not self.inherited:
             try:
-                _call_backend(self._store, self.unwanted.abort)
+                _call_backend(self._store, self.aborting.abort)
             except Exception as error:  # It must not hide the error that led here.
                 _log.warning("could not clean up the unfinished %r: %s", self._path, error)
-        self.unwanted = None
+        self.aborting = None
 
     def _send(self, data: memoryview) -> None:
         assert self.writer

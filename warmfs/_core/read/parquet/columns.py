@@ -10,18 +10,18 @@ from collections.abc import Callable
 from warmfs._core.read.parquet.footer import Chunk, Footer
 from warmfs.cache._policies.ranges import merge_touching
 
-# Row groups fetched ahead for each that has been read. Whoever starts at the first one nearly
-# always goes on. Whoever starts elsewhere has a filter or a share of the file, and will stop.
+# Row groups fetched ahead for each that has been read. A reader that starts at the first one nearly
+# always goes on. One that starts elsewhere has a filter or a share of the file, and will stop.
 _GAIN_FROM_START = 4.0
 _GAIN = 0.25
-# A filter that keeps fewer of the row groups than this share is not followed.
+# A reader that uses less than this share of the row groups that it passes gets no read-ahead.
 _DENSE = 0.75
 # pyarrow's eight threads take turns at one handle in any order, so eight reads may just be late.
 _LATE_GROUPS = 8
-# For a reader that goes through a chunk in pieces, as a multiple of what it has read.
+# The read-ahead within a chunk that is read a little at a time, as a multiple of what was read.
 _GAIN_IN_CHUNK = 8
 _MAX_AHEAD_BYTES, _MAX_AHEAD_GROUPS = 128 * 1024 * 1024, 256
-# Parsing so many takes about as long as the round trip that it may save.
+# One read parses at most this many chunks, which takes as long as the round trip that it may save.
 _CHUNKS_PER_READ = 2000
 
 
@@ -79,7 +79,7 @@ class _Column:
 
 
 class ColumnReadAhead:
-    """Threads may share it: a race costs a prediction. It raises what its footer does."""
+    """Threads may share it, since a race only loses a prediction. It raises as `Footer` does."""
 
     def __init__(self, footer: Footer) -> None:
         self._footer = footer
@@ -114,7 +114,7 @@ class ColumnReadAhead:
         low, high = chunks[index]
         if low < start and stop < high:
             return [(start, min(high, stop + (stop - low) * _GAIN_IN_CHUNK))]
-        # Columns that are read one by one, in a row group that no other has foretold.
+        # With no earlier row group to go by, a run of neighbouring columns is expected to go on.
         count = 0
         while (column := self._columns.get(index - count)) and column.read == {group}:
             count += 1
@@ -129,7 +129,7 @@ class ColumnReadAhead:
         due = {index for index in indexes if self._columns[index].is_due(scan, footer.count)}
         if not due:
             return
-        # The columns that keep step with these go along, so that neighbours share requests.
+        # Columns that have reached the same row group are included, so neighbours share requests.
         leader = self._columns[min(due)]
         last, horizon = leader.last, min(leader.horizon(scan), footer.count - 1)
         together = {

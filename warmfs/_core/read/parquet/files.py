@@ -35,8 +35,9 @@ class _File:
 class ParquetReads:
     """Follows the reads of one handle.
 
-    A read is exact if it follows a jump in a file that is named like Parquet, or whose footer a
-    reader has been to. A read from the first byte is a copy's, and makes it a plain file again.
+    An exact read fetches only the bytes around its range, and not whole blocks. A read is exact if
+    it follows a seek in a file that is named like Parquet, or whose footer has been read. A read
+    from the first byte suggests a copy, so the handle then goes back to ordinary reads.
     """
 
     __slots__ = ("_file", "_scan", "_version", "exact")
@@ -49,9 +50,9 @@ class ParquetReads:
         """What to read from, if the read that was last announced is exact."""
 
     def before_read(self, start: int, stop: int, stream: Stream) -> None:
-        """Announce a read after a jump, or any read while `exact` is set."""
+        """Announce a read after a seek, or any read while `exact` is set."""
         version = self._version
-        self._file = file = self._file or _known(version)
+        self._file = file = self._file or _shared_state(version)
         if not (file or version.stat.path.endswith(_SUFFIXES)) or not version.store.blocks.enabled:
             return
         self.exact = exact = self.exact or version.exactly()
@@ -66,7 +67,7 @@ class ParquetReads:
         if file.first_read is None:  # One read is no pattern, and should not pay for the parsing.
             file.first_read = (start, stop)
             return
-        # It is on its way during the parsing, and ahead of the read-ahead.
+        # Request this read's bytes now, so that they wait neither for parsing nor for read-ahead.
         prefetch([(start, stop)], Priority.UPCOMING)
         self._scan = scan = self._scan or Scan()
         try:
@@ -79,7 +80,7 @@ class ParquetReads:
             file.given_up = True
 
     def after_tail(self, tail: bytes) -> None:
-        """The file's last `TAIL` bytes have just been read, after a jump."""
+        """The file's last `TAIL` bytes have just been read, after a seek."""
         version, files = self._version, runtime.caches.parquet_files
         if self._file or not version.store.blocks.enabled:
             return
@@ -94,9 +95,13 @@ class ParquetReads:
 def for_ranges(version: Version) -> Version:
     """What to read from, for a caller that names all its ranges at once."""
     named = version.stat.path.endswith(_SUFFIXES)
-    return version.exactly() if version.size > MIN_SIZE and (named or _known(version)) else version
+    return (
+        version.exactly()
+        if version.size > MIN_SIZE and (named or _shared_state(version))
+        else version
+    )
 
 
-def _known(version: Version) -> _File | None:
+def _shared_state(version: Version) -> _File | None:
     entry = runtime.caches.parquet_files.get(version.key, _KEPT_SECONDS)
     return entry.value if entry else None

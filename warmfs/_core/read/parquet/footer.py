@@ -23,7 +23,7 @@ Chunk = tuple[int, int]
 class _Group(NamedTuple):
     chunks: list[Chunk]
     end: int
-    """Of its description, in the footer."""
+    """Where its description ends in the footer."""
 
 
 class Footer:

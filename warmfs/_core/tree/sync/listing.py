@@ -11,7 +11,7 @@ from warmfs.plugins import Capability, FileStat
 _IN_FLIGHT = 32
 
 
-class Lister:
+class TreeLister:
     """Builds the `Tree` below `top`. Excluded directories are not entered."""
 
     def __init__(

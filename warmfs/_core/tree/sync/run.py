@@ -18,14 +18,15 @@ from warmfs._core.tree.sync.compare import File, have_same_content
 from warmfs._core.tree.sync.digests import are_equal
 from warmfs._core.tree.sync.exclusions import Exclusions
 from warmfs._core.tree.sync.journal import Journal
-from warmfs._core.tree.sync.listing import Lister
+from warmfs._core.tree.sync.listing import TreeLister
 from warmfs._core.tree.sync.plan import Tree, pair_key, plan_sync
 from warmfs._core.tree.transfer import Transfer
 from warmfs.errors import DeleteError, os_error
 from warmfs.plugins import FileStat
 
 _IN_FLIGHT = 32
-# By then the cause is probably one that every file would meet, such as a full disk.
+# A sync stops after this many, since the cause is then probably one that every file would meet,
+# such as a full disk.
 _MAX_FAILURES = 20
 
 
@@ -143,8 +144,8 @@ class Sync:
 
     def _list(self, exclusions: Exclusions) -> tuple[Tree, Tree]:
         source, target = self._source, self._target
-        lister = Lister(*source, exclusions, follow_links=self._options.follow_links)
-        target_lister = Lister(*target, exclusions, is_target=True)
+        lister = TreeLister(*source, exclusions, follow_links=self._options.follow_links)
+        target_lister = TreeLister(*target, exclusions, is_target=True)
         listing_target = bulk.submit(partial(self._list_target, target_lister))
         ours = lister.scan()
         if not (ours.files or ours.directories or source.storage.names.info(source.top).is_dir):
@@ -158,7 +159,7 @@ class Sync:
                 lister.scan(name)
         return ours, theirs
 
-    def _list_target(self, lister: Lister) -> Tree:
+    def _list_target(self, lister: TreeLister) -> Tree:
         try:
             return lister.scan()
         except FileNotFoundError:
@@ -182,9 +183,9 @@ class Sync:
             for stat in sources:
                 if stat.is_link and join(os.path.realpath(stat.path), "").startswith(inside):
                     raise ValueError(f"the link {stat.path} leads into the target")
-        if doomed := self.plan.delete_first + self.plan.delete_last:
+        if to_delete := self.plan.delete_first + self.plan.delete_last:
             files = {(s.path, s.version, s.mtime_ns) for s in self._ours.files.values()}
-            for stat in doomed:
+            for stat in to_delete:
                 if (stat.path, stat.version, stat.mtime_ns) in files:
                     raise ValueError(f"both stores seem to hold the very file {stat.path!r}")
 
@@ -218,14 +219,14 @@ class Sync:
             self._transfer.copy_pairs(pairs)
             check_distinct(target.storage, map(target.path, [*self.copied, *plan.unchanged]))
 
-    def _note_copy(self, path: str, source: FileStat, written: FileStat | None) -> None:
+    def _note_copy(self, path: str, source: FileStat) -> None:
         name, storage = path[len(self._target.path("")) :], self._target.storage
         self.copied.append(name)
         if not source.size or (self._planner.same_store and self._ours.files[name].checksum):
             return  # The next listings will show that the two are equal.
         with suppress(OSError):
             ours = File(self._source.storage, source)
-            theirs = File(storage, written or storage.store.stat(path))
+            theirs = File(storage, storage.store.stat(path))
             if (
                 source.size == theirs.stat.size
                 and are_equal(ours.digests, theirs.digests) is not False
@@ -260,7 +261,7 @@ class _Watcher(Progress):
     def __init__(
         self,
         shown: Progress,
-        on_copy: Callable[[str, FileStat, FileStat | None], None],
+        on_copy: Callable[[str, FileStat], None],
         on_failure: Callable[[FileStat, Exception], None],
     ) -> None:
         self._shown, self._on_copy, self._on_failure = shown, on_copy, on_failure
@@ -277,9 +278,7 @@ class _Watcher(Progress):
 
 
 class _FileWatcher(Progress):
-    def __init__(
-        self, shown: Progress, on_copy: Callable[[FileStat, FileStat | None], None]
-    ) -> None:
+    def __init__(self, shown: Progress, on_copy: Callable[[FileStat], None]) -> None:
         self._shown, self._on_copy = shown, on_copy
 
     def set_done(self, done: int) -> None:
@@ -288,5 +287,5 @@ class _FileWatcher(Progress):
     def advance(self, count: int) -> None:
         self._shown.advance(count)
 
-    def copied(self, source: FileStat, target: FileStat | None) -> None:
-        self._on_copy(source, target)
+    def copied(self, source: FileStat) -> None:
+        self._on_copy(source)
