@@ -1,9 +1,6 @@
 """Drives a backend directly, as the layers above it do."""
 
 import random
-import subprocess
-import sys
-import textwrap
 import time
 
 from warmfs.filesystems.gcs import plugin
@@ -79,17 +76,3 @@ def listing(backend, path, **request):
 
 def kinds(server):
     return [request.kind for request in server.requests]
-
-
-def run_script(source, *arguments, env=None):
-    """Run it in a fresh interpreter, require a clean and silent exit, and return its output."""
-    result = subprocess.run(
-        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(source)]
-        + [str(argument) for argument in arguments],
-        capture_output=True,
-        text=True,
-        timeout=60,
-        env=env,
-    )
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
-    return result.stdout

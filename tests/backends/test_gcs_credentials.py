@@ -1,5 +1,4 @@
 import json
-import os
 import pickle
 import threading
 import time
@@ -14,7 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from google.oauth2 import credentials as user
 from google.oauth2 import service_account
 
-from tests.backends.gcs_support import Backend, connect, kinds, read, run_script, write
+from tests.backends.gcs_support import Backend, connect, kinds, read, write
+from tests.support import run_script
 from warmfs.errors import TransientError, UnsupportedError
 from warmfs.filesystems.gcs._auth import Authorizer
 from warmfs.filesystems.gcs._options import parse_options
@@ -158,8 +158,8 @@ def token_service(answer):
 
 def run_on_google(script, answer, server):
     with token_service(answer) as address:
-        env = {**os.environ, "GCE_METADATA_HOST": address, "GCE_METADATA_IP": address}
-        return run_script(script, server.url, server.ca_file, env={**env, "NO_GCE_CHECK": ""})
+        env = {"GCE_METADATA_HOST": address, "GCE_METADATA_IP": address}
+        return run_script(script, server.url, server.ca_file, NO_GCE_CHECK="", **env)
 
 
 def test_a_metadata_server(server):
@@ -246,9 +246,9 @@ def test_an_emulator_is_anonymous_and_loads_no_google_library(key_file):
     """
     with GCSServer() as server:
         server.create_bucket("b")
-        env = {**os.environ, "GOOGLE_APPLICATION_CREDENTIALS": str(key_file)}
+        env = {"GOOGLE_APPLICATION_CREDENTIALS": key_file}
         env["STORAGE_EMULATOR_HOST"] = server.url.removeprefix("http://")
-        assert run_script(script, env=env) == "[]\n"
+        assert run_script(script, **env) == "[]\n"
         assert [request.token for request in server.requests] == [None, None]
 
 
@@ -312,7 +312,8 @@ def test_a_fork_during_a_refresh(server, key_file):
     """
     asked = key_file.with_suffix(".json.asked")
     server.inject(Fault(kind="token", before=lambda _: asked.touch(), hang=60, times=1))
-    assert run_script(script, key_file, server.url, server.ca_file) == "private\n"
+    quiet = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # Of a fork with threads.
+    assert run_script(script, key_file, server.url, server.ca_file, **quiet) == "private\n"
 
 
 def test_identities_differ_where_access_can(account, person):

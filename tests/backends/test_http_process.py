@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.backends.gcs_support import MIB, noise, run_script
+from tests.backends.gcs_support import MIB, noise
+from tests.support import run_script
 from warmfs._util.extension import transport_problem
 from warmfs.testing import Fault, GCSServer
 
@@ -24,6 +25,8 @@ def secure():
 
 
 PRELUDE = """
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of a fork with threads.
 import atexit, os, sys, threading
 atexit.register(lambda: last_words())  # Before warmfs's own, so it runs later.
 from tests.backends.gcs_support import *
