@@ -150,7 +150,7 @@ def test_gcsfs_tuning_options_are_accepted_in_silence(server):
         with fs.open("b/k", "ab", block_size=1, cache_type="none", finalize_on_close=True) as file:
             file.write(b"er")
     assert server.get("b", "k") == b"newer"
-    assert Backend(token="anon", session_kwargs={"timeout": 3})._client.patience == 3
+    assert Backend(token="anon", session_kwargs={"timeout": 3})._client.idle_timeout == 3
 
 
 @SIZES

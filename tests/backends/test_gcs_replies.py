@@ -185,7 +185,7 @@ def test_a_request_that_was_never_sent_leaves_no_doubt(server, backend, monkeypa
         return real(method, url, *arguments, **keywords)
 
     monkeypatch.setattr(backend._client.transport, "request", request)
-    monkeypatch.setattr(_changes, "sight", lambda *_: pytest.fail("looked without a doubt"))
+    monkeypatch.setattr(_changes, "observe", lambda *_: pytest.fail("looked without a doubt"))
     for missing in (
         lambda: backend.delete("b/missing"),
         lambda: backend.delete("b/d/k", "1"),

@@ -141,7 +141,9 @@ def test_an_interrupt_at_any_bytecode_loses_no_connection(server, pool, one_conn
     server.put("bucket", "k", b"data")
     url, transport = f"{server.url}/bucket/k", Transport()
     route = transport._route(url)
-    ours = tuple(f"_http/{name}.py" for name in ("pool", "transport", "exchange"))
+    ours = tuple(
+        f"_http/{name}.py" for name in ("pool", "transport", "exchange", "bodies", "headers")
+    )
 
     def trace(frame, event, argument):
         if not frame.f_code.co_filename.endswith(ours):
@@ -216,9 +218,9 @@ def test_time_for_which_the_process_was_suspended_does_not_count(server, backend
 
     monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=clock))
     server.inject(Fault(hang=resume))
-    before = _retry.excused_seconds()
+    before = _retry._extension.seconds
     assert read(backend, "bucket/k").data == DATA
-    assert _retry.excused_seconds() - before > 3599
+    assert _retry._extension.seconds - before > 3599
 
 
 def test_a_pause_that_is_suspended_does_not_count(monkeypatch):

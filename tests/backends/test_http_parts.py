@@ -19,9 +19,9 @@ UNIT = 512 * 1024
 def small_buffers(request, monkeypatch):
     if "limits" not in request.node.name:
         monkeypatch.setattr(_parts, "BUFFER_SIZE", UNIT)
-    held = set(_parts._census.buffers)
+    held = set(_parts._all_writers.buffers)
     yield
-    assert _parts._census.buffers <= held
+    assert _parts._all_writers.buffers <= held
 
 
 class Store:

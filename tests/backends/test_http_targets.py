@@ -9,7 +9,7 @@ from tests.backends.gcs_support import MIB, Collector, connect, noise, read
 from tests.support import eventually
 from warmfs._util.target import Target
 from warmfs.errors import TransientError
-from warmfs.plugins._http import connection, exchange, transport
+from warmfs.plugins._http import bodies, connection, exchange
 from warmfs.testing import Fault, GCSServer
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -181,9 +181,9 @@ def test_a_slow_sink_is_not_a_silent_store(server):
 
 
 def test_the_first_large_read_on_the_fallback_warns(backend, monkeypatch, recwarn):
-    monkeypatch.setattr(transport, "transport_problem", connection.transport_problem)
-    monkeypatch.setattr(transport, "_fallback_warnings", ["slow: {}"])
-    monkeypatch.setattr(transport, "_LARGE_FILE", len(DATA))
+    monkeypatch.setattr(bodies, "transport_problem", connection.transport_problem)
+    monkeypatch.setattr(bodies, "_fallback_warnings", ["slow: {}"])
+    monkeypatch.setattr(bodies, "_LARGE_FILE", len(DATA))
     read(backend, "bucket/k", 0, 1000)
     assert not recwarn
     for _ in range(2):

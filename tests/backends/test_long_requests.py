@@ -70,7 +70,7 @@ def test_probes_end_when_the_work_should_have():
     now, probes = [0], []
     probe = LivenessProbe(100_000_000, 8, lambda timeout: probes.append(now[0]) or True)
     for now[0] in range(100):
-        probe.finds_life(0 if now[0] < 50 else 50, now[0])
+        probe.confirms_alive(0 if now[0] < 50 else 50, now[0])
     assert probes == [2, 4, 6, 8, 10, 52, 54, 56, 58, 60]
 
 
@@ -124,10 +124,10 @@ def test_an_upload_that_outlasts_the_deadline_is_retried():
 @pytest.mark.parametrize(("progress", "attempts"), [(0, 2), (20, 6)])
 def test_only_time_without_progress_counts(progress, attempts):
     now = [1000.0]
-    _retry.excuse(999)  # An earlier operation's.
+    _retry.extend_deadline(999)  # An earlier operation's.
 
     def attempt():
-        _retry.excuse(progress)
+        _retry.extend_deadline(progress)
         now.append(now[-1] + 30)
         raise TransientError("silent")
 

@@ -199,7 +199,7 @@ def assert_no_upload_remains(server):
 
 
 FILES = tuple(
-    f"s3/_{name}.py" for name in ("client", "conditions", "credentials", "shield", "upload")
+    f"s3/_{name}.py" for name in ("client", "conditions", "credentials", "source", "upload")
 )
 STRIDE = int(os.environ.get("TESTS_BYTECODE_STRIDE", 149))
 

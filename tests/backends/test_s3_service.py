@@ -16,7 +16,7 @@ from tests.backends.test_s3_writes import LARGE, commits, connect, put, sizes
 from tests.s3_server import S3Server
 from tests.support import content
 from warmfs.errors import ChecksumError, TransientError
-from warmfs.filesystems.s3 import _changes, _upload
+from warmfs.filesystems.s3 import _changes, _source, _upload
 from warmfs.filesystems.s3._backend import S3Backend
 from warmfs.filesystems.s3._objects import encode_crc
 from warmfs.plugins import ListRequest, WriteRequest, _parts
@@ -305,7 +305,7 @@ def test_r2_needs_no_option():
 
 def test_copied_parts_are_equal_but_for_the_last(server, backend, monkeypatch):
     monkeypatch.setattr(_changes, "SINGLE_COPY_BYTES", 2**20)
-    monkeypatch.setattr(_upload, "COPY_PART_BYTES", 6 * 2**20)
+    monkeypatch.setattr(_source, "COPY_PART_BYTES", 6 * 2**20)
     step = 5 * 2**20 + 2
     server.put("bkt/f", data := (LARGE * 2)[: 3 * step - 2])
     backend.copy(backend.stat("bkt/f"), WriteRequest("bkt/g"))

@@ -8,7 +8,7 @@ import pytest
 
 from tests.s3_server import S3Server
 from warmfs.errors import FileChangedError, UnsupportedError
-from warmfs.filesystems.s3 import _changes, _upload
+from warmfs.filesystems.s3 import _changes, _source
 from warmfs.filesystems.s3._backend import S3Backend
 from warmfs.plugins import Retry, WriteRequest
 from warmfs.plugins._parts import BUFFER_SIZE
@@ -273,7 +273,7 @@ def test_payload_signing_can_be_asked_for(server):
 def test_copy(server, backend, monkeypatch, mode, in_parts):
     data = LARGE * 2 if in_parts else b"small"
     monkeypatch.setattr(_changes, "SINGLE_COPY_BYTES", 2**20)
-    monkeypatch.setattr(_upload, "COPY_PART_BYTES", 6 * 2**20)
+    monkeypatch.setattr(_source, "COPY_PART_BYTES", 6 * 2**20)
     server.put("bkt/f", data, ContentType="a/b", Metadata={"k": "v"})
     source = backend.stat("bkt/f")
     backend.copy(source, WriteRequest("bkt/g", mode))

@@ -108,7 +108,7 @@ def _make_part(number: int, offset: int, pieces: Sequence[memoryview], crc: Crc)
     return Part(number, offset, sum(map(len, pieces)), pieces, value)
 
 
-class _Census:
+class _AllWriters:
     """Knows the buffers of all writers. One that is freed leaves by itself."""
 
     def __init__(self) -> None:
@@ -119,10 +119,10 @@ class _Census:
         self.buffers: set[weakref.ref[mmap.mmap]] = set()
 
 
-_census = _Census()
+_all_writers = _AllWriters()
 
 
-class _Sending:
+class _PendingPart:
     """A part on its way."""
 
     __slots__ = ("buffers", "ended", "task")
@@ -155,8 +155,8 @@ class PartWriter(Writer):
         self._offset = 0
         self._free: list[memoryview] = []
         self._owned: list[mmap.mmap] = []
-        self._parts: list[_Sending] = []
-        self._in_flight: list[_Sending] = []
+        self._parts: list[_PendingPart] = []
+        self._in_flight: list[_PendingPart] = []
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._begun = self._writing = False
         self._parallel = True
@@ -243,14 +243,14 @@ class PartWriter(Writer):
             memory.madvise(
                 mmap.MADV_HUGEPAGE
             )  # Faulting in small pages is slower than the network.
-        _census.buffers.add(weakref.ref(memory, _census.buffers.discard))
+        _all_writers.buffers.add(weakref.ref(memory, _all_writers.buffers.discard))
         self._owned.append(memory)
         return memoryview(memory)
 
     def _may_grow(self) -> bool:
         if len(self._in_flight) < 2:
             return True
-        return len(self._owned) < _WINDOW and len(_census.buffers) < _SHARED_WINDOW
+        return len(self._owned) < _WINDOW and len(_all_writers.buffers) < _SHARED_WINDOW
 
     def _send(self) -> None:
         number = len(self._parts) + 1
@@ -268,7 +268,7 @@ class PartWriter(Writer):
                 raise
         if not self._parallel:
             self._wait_until_fewer_than(1)
-        part = _Sending(self._filling)
+        part = _PendingPart(self._filling)
         part.task = Task(partial(self._put_part, part, number, self._offset, self._pieces()))
         self._parts.append(part)  # Before it starts, so that `abort` is sure to know of it.
         self._in_flight.append(part)
@@ -277,7 +277,7 @@ class PartWriter(Writer):
         _pool.start(part.task.run)
 
     def _put_part(
-        self, sending: _Sending, number: int, offset: int, pieces: list[memoryview]
+        self, sending: _PendingPart, number: int, offset: int, pieces: list[memoryview]
     ) -> tuple[str, int, int]:
         try:
             part = _make_part(number, offset, pieces, self._crc)
@@ -320,6 +320,6 @@ class PartWriter(Writer):
         ]
 
     def _release(self) -> None:
-        _census.buffers.difference_update([weakref.ref(memory) for memory in self._owned])
+        _all_writers.buffers.difference_update([weakref.ref(memory) for memory in self._owned])
         self._tiny, self._borrowed, self._filled = None, {}, 0
         self._filling, self._free, self._owned, self._parts, self._in_flight = [], [], [], [], []

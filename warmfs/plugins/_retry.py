@@ -20,24 +20,19 @@ _LONGEST_PAUSE_SECONDS = 8.0
 _LONGEST_OVERRUN_SECONDS = 1.0
 
 
-class _Excused(threading.local):
+class _Extension(threading.local):
     seconds = 0.0
 
 
-_excused = _Excused()
+_extension = _Extension()
 
 
-def excuse(seconds: float) -> None:
+def extend_deadline(seconds: float) -> None:
     """Keep time that has just passed, and was no fault of the store's, off this thread's deadline.
 
     That is time spent sending a body, waiting for a free connection, or suspended.
     """
-    _excused.seconds += seconds
-
-
-def excused_seconds() -> float:
-    """This thread's total. A retry loop extends its deadline by however much this grows."""
-    return _excused.seconds
+    _extension.seconds += seconds
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ class Retry:
 
     def call(self, operation: Callable[[], T]) -> T:
         """Return `operation()`, which must be safe to repeat, or raise `TimeoutError`."""
-        give_up = self.clock() - _excused.seconds + self.deadline
+        give_up = self.clock() - _extension.seconds + self.deadline
         failures = 0
         while True:
             try:
@@ -74,14 +69,14 @@ class Retry:
             except TransientError as error:
                 failures += 1
                 pause = max(self._pause(failures), error.retry_after)
-                if self.clock() - _excused.seconds + pause >= give_up:
+                if self.clock() - _extension.seconds + pause >= give_up:
                     raise self._expired(error) from error
                 _log.info("retrying in %.2f s: %s", pause, error)
                 self.on_retry(error)
             wake_at = time.monotonic() + pause
             self.sleep(pause)
             if (overrun := time.monotonic() - wake_at) > _LONGEST_OVERRUN_SECONDS:
-                excuse(overrun)
+                extend_deadline(overrun)
 
 
 def may_have_landed(error: TransientError) -> bool:

@@ -90,11 +90,15 @@ class AzureBackend(Backend):
         self._verify = validate_content
         proxies = dict.fromkeys(("http", "https"), proxy) if proxy else None
         transport = Transport(os.fspath(ca_bundle) if ca_bundle else True, proxies)
-        silence = max(filter(None, (connection_timeout, read_timeout)), default=math.inf)
-        shielded(lambda: self._set_up(given, chain, transport, silence))
+        idle_timeout = max(filter(None, (connection_timeout, read_timeout)), default=math.inf)
+        shielded(lambda: self._set_up(given, chain, transport, idle_timeout))
 
     def _set_up(
-        self, given: dict[str, Any], chain: dict[str, Any], transport: Transport, silence: float
+        self,
+        given: dict[str, Any],
+        chain: dict[str, Any],
+        transport: Transport,
+        idle_timeout: float,
     ) -> None:
         try:
             from warmfs.filesystems.azure import _account, _signing
@@ -105,7 +109,7 @@ class AzureBackend(Backend):
                 raise
             message = "Azure needs its SDK: pip install 'warmfs[azure]'"
             raise ModuleNotFoundError(message, name=error.name) from None
-        self._client = Client(account, transport, lambda: self.retry, silence)
+        self._client = Client(account, transport, lambda: self.retry, idle_timeout)
         self._signed_url = _signing.signed_url
 
     def endpoint(self) -> str:

@@ -84,7 +84,7 @@ def _delete_batch(client: Client, container: str, paths: list[str]) -> list[str]
             client.url(scope, query | {"comp": "batch"}, grant),
             common | {"content-type": f"multipart/mixed; boundary={boundary}"},
             f"{body}--{boundary}--\r\n".encode(),
-            deadline=client.seconds,
+            deadline=client.idle_timeout,
         )
 
     reply = client.authorized(send)
@@ -105,7 +105,9 @@ def copy(client: Client, source: FileStat, target: WriteRequest, revision: str |
         if grant.bearer:
             origin["x-ms-copy-source-authorization"] = common["authorization"]
         url, sent = client.url(target.path, {}, grant), common | headers | origin
-        return client.transport.request("PUT", url, sent, deadline=client.seconds, work=source.size)
+        return client.transport.request(
+            "PUT", url, sent, deadline=client.idle_timeout, work=source.size
+        )
 
     reply, in_doubt = repeat(client.retry, lambda: client.authorized(send))
     code = error_code(reply)

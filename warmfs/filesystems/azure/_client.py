@@ -47,19 +47,23 @@ class Client:
     """Each call is one attempt, repeated only for a grant that the service has rejected."""
 
     def __init__(
-        self, account: "Account", transport: Transport, retry: Callable[[], Retry], silence: float
+        self,
+        account: "Account",
+        transport: Transport,
+        retry: Callable[[], Retry],
+        idle_timeout: float,
     ) -> None:
         self.account, self.transport = account, transport
-        self._retry, self._silence = retry, silence
+        self._retry, self._idle_timeout = retry, idle_timeout
 
     @property
     def retry(self) -> Retry:
         return self._retry()
 
     @property
-    def seconds(self) -> float:
+    def idle_timeout(self) -> float:
         """How long a request may be silent."""
-        return min(self.retry.deadline, self._silence)
+        return min(self.retry.deadline, self._idle_timeout)
 
     def url(self, path: str, query: Query, grant: "Grant | None" = None) -> str:
         """Refuses a name that the service would take for another."""
@@ -73,10 +77,10 @@ class Client:
 
     def authorized(self, send: Callable[["Grant", dict[str, str]], R]) -> R:
         """Call `send` with a grant and its headers, and once more if that was out of date."""
-        grant = self.account.grant(self.seconds)
+        grant = self.account.grant(self.idle_timeout)
         response = send(grant, _headers(grant))
         if _rejects_grant(response):
-            fresh = self.account.replace(grant, self.seconds)
+            fresh = self.account.replace(grant, self.idle_timeout)
             return send(fresh, _headers(fresh)) if fresh else response
         return response
 
@@ -91,7 +95,7 @@ class Client:
         def attempt(grant: "Grant", common: dict[str, str]) -> Response:
             url = self.url(path, query or {}, grant)
             sent = {**common, **(headers or {})}
-            return self.transport.request(method, url, sent, body, deadline=self.seconds)
+            return self.transport.request(method, url, sent, body, deadline=self.idle_timeout)
 
         response = self.authorized(attempt)
         if body and response.status == 400 and re.search(rb"(?i)md5.*match", response.body):

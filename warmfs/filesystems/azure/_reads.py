@@ -128,12 +128,12 @@ def _get(client: Client, request: ReadRequest, sink: Sink, verify_up_to: int | N
             raise changed(path) from None
 
     def verified(reply: Response, body: Iterator[bytes]) -> bool:
-        span, _, total = reply.headers.get("content-range", "").partition("/")
+        byte_range, _, total = reply.headers.get("content-range", "").partition("/")
         size = int(total) if total.isdecimal() else 0
         stop = min(request.stop, size)
         asked = f"bytes {request.start}-{stop - 1}", str(stop - request.start)
         if (
-            span,
+            byte_range,
             reply.headers.get("content-length"),
         ) != asked or "content-md5" not in reply.headers:
             if verify_up_to is None and reply.headers.get("content-length") != "0":
@@ -157,14 +157,14 @@ def _get(client: Client, request: ReadRequest, sink: Sink, verify_up_to: int | N
         sink=sink,
         describe=from_reply,
         stat=ask,
-        deadline=client.seconds,
+        deadline=client.idle_timeout,
         intercept=verified if hashed else None,
     )
     query = {"versionid": request.revision}
-    if refusal := client.authorized(
+    if error_response := client.authorized(
         lambda grant, common: get(client.url(path, query, grant), common | headers)
     ):
-        raise client.error(refusal, path)
+        raise client.error(error_response, path)
 
 
 def _as_file(stat: FileStat, request: ReadRequest) -> FileStat:

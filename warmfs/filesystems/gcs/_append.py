@@ -9,9 +9,10 @@ from dataclasses import replace
 from warmfs._util.checksums import CRCS, crc32c
 from warmfs.errors import FileChangedError, TransientError, changed
 from warmfs.filesystems.gcs._changes import ABSENT, delete, inherited
+from warmfs.filesystems.gcs._client import is_missing_bucket
 from warmfs.filesystems.gcs._download import Downloader
 from warmfs.filesystems.gcs._options import Attributes
-from warmfs.filesystems.gcs._replies import found_object, is_missing_bucket
+from warmfs.filesystems.gcs._replies import found_object
 from warmfs.filesystems.gcs._resources import (
     APPEND_LOG,
     Resource,
@@ -96,14 +97,14 @@ class AppendUpload:
         if self._upload is not None:
             self._upload.cancel()
 
-    def _look(self) -> Resource | None:
+    def _current(self) -> Resource | None:
         response = self._client.look_up(self._target.path)
         if response.status == 404 and not is_missing_bucket(response):
             return None
         return found_object(self._client, response, self._target.path)
 
     def _base(self) -> Resource | None:
-        return self._required(self._look())
+        return self._required(self._current())
 
     def _required(self, base: Resource | None) -> Resource | None:
         if self._target.generation not in (None, _generation(base)):
@@ -126,8 +127,8 @@ class AppendUpload:
         unanswered: list[Resource | None] = []
 
         def attempt() -> None:
-            base = self._look()
-            if any(self._won(earlier, base, size, crc) for earlier in unanswered):
+            base = self._current()
+            if any(self._has_landed(earlier, base, size, crc) for earlier in unanswered):
                 if base and "".join(_entries(base)[-1:]).endswith(f":{self._name}"):
                     self.result = object_stat(self._target.path, base)
                 return
@@ -172,7 +173,7 @@ class AppendUpload:
                 whole = CRCS["crc32c"].combine(decode_crc(base["crc32c"]), crc, size)
                 fields["crc32c"] = encode_crc(whole)
         entries = [*_entries(base), f"{_generation(base)}:{self._name}"]
-        _note(fields["metadata"], entries[-_LOG_LENGTH:])
+        _add_log(fields["metadata"], entries[-_LOG_LENGTH:])
         query = {
             "ifGenerationMatch": _generation(base),
             "ifMetagenerationMatch": None if base is None else base.get("metageneration"),
@@ -185,7 +186,7 @@ class AppendUpload:
             return None
         return self._target.published(response)
 
-    def _won(self, base: Resource | None, now: Resource | None, size: int, crc: int) -> bool:
+    def _has_landed(self, base: Resource | None, now: Resource | None, size: int, crc: int) -> bool:
         """Whether the unanswered attempt to extend `base` is part of what is there `now`."""
         if now is None or _generation(now) == _generation(base):
             return False
@@ -205,7 +206,7 @@ class AppendUpload:
         return (digest.size, digest.crc) == (size, crc)
 
 
-def _note(metadata: dict[str, str], entries: list[str]) -> None:
+def _add_log(metadata: dict[str, str], entries: list[str]) -> None:
     """Add as many of the latest entries as the user's own metadata leaves room for."""
     taken = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in metadata.items())
     while entries and taken + len(APPEND_LOG + " ".join(entries)) > _METADATA_BYTES:

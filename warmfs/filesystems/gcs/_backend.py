@@ -12,12 +12,13 @@ from warmfs.filesystems.gcs import _changes, _listing
 from warmfs.filesystems.gcs._append import AppendUpload
 from warmfs.filesystems.gcs._batch import delete_batch
 from warmfs.filesystems.gcs._buckets import make_bucket
+from warmfs.filesystems.gcs._client import Client
 from warmfs.filesystems.gcs._copy import Copy
 from warmfs.filesystems.gcs._download import Downloader
 from warmfs.filesystems.gcs._folders import Folders
 from warmfs.filesystems.gcs._move import move_object
 from warmfs.filesystems.gcs._options import Attributes, parse_options
-from warmfs.filesystems.gcs._replies import CheckingClient, acknowledged
+from warmfs.filesystems.gcs._replies import acknowledged
 from warmfs.filesystems.gcs._resources import (
     bucket_route,
     bucket_stat,
@@ -66,7 +67,7 @@ class GCSBackend(Backend):
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(options)
-        self._client = CheckingClient(self._options, lambda: self.retry)
+        self._client = Client(self._options, lambda: self.retry)
         self._downloader = Downloader(self._client)
         self._folders = Folders(self._client)
         self._identity: str | None = None
@@ -93,12 +94,12 @@ class GCSBackend(Backend):
         Finding it may fetch a token.
         """
         client = self._client
-        return self.retry.call(lambda: client.authorizer.project(client.patience))
+        return self.retry.call(lambda: client.authorizer.project(client.idle_timeout))
 
     def credentials(self) -> Any:
         """The google-auth `Credentials` that requests carry, with a current token."""
         client = self._client
-        headers = self.retry.call(lambda: client.authorizer.headers(client.patience))
+        headers = self.retry.call(lambda: client.authorizer.headers(client.idle_timeout))
         if headers and client.authorizer.credentials is not None:
             return client.authorizer.credentials
         from warmfs.filesystems.gcs._google_auth import fixed_credentials
@@ -108,7 +109,7 @@ class GCSBackend(Backend):
     def refresh_credentials(self) -> None:
         """Fetch a new access token now. Does nothing where there is no way to get one."""
         client = self._client
-        self.retry.call(lambda: client.authorizer.refresh(client.patience))
+        self.retry.call(lambda: client.authorizer.refresh(client.idle_timeout))
 
     def official_client(self) -> Any:
         """A google-cloud-storage `Client` with the same credentials, project and endpoint.
@@ -136,7 +137,7 @@ class GCSBackend(Backend):
         if path:
             response = client.send("GET", bucket_route(path))
             # Few who use a bucket may read its settings. A missing one is a 404 to everybody.
-            anonymous = not client.authorizer.headers(client.patience)
+            anonymous = not client.authorizer.headers(client.idle_timeout)
             if response.status != 403 and not (response.status == 401 and anonymous):
                 return bucket_stat(path, client.resource(response, path))
         return FileStat(path, is_dir=True, details=self._directory_details(path))
@@ -174,7 +175,7 @@ class GCSBackend(Backend):
         return open_batch(self._client.transport, self._downloader.plain_get)
 
     def open_writer(self, request: WriteRequest) -> ObjectWriter:
-        attributes, generation = self._terms(request)
+        attributes, generation = self._write_settings(request)
         if request.mode == "append":
             target = Target(self._client, request.path, attributes, generation)
             return ObjectWriter(AppendUpload(target))
@@ -183,19 +184,21 @@ class GCSBackend(Backend):
         return ObjectWriter(ObjectUpload(target))
 
     def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
-        Copy(source, revision, Target(self._client, target.path, *self._terms(target))).run()
+        Copy(
+            source, revision, Target(self._client, target.path, *self._write_settings(target))
+        ).run()
 
     def _move(self, source: FileStat, target: WriteRequest) -> bool:
         if split(source.path)[0] != split(target.path)[0] or "/" not in target.path:
             return False
-        attributes, generation = self._terms(target)
+        attributes, generation = self._write_settings(target)
         if attributes.fields or attributes.acl or attributes.kms_key_name:
             return False  # Only a copy can give a file other attributes, or another key.
         if source.is_dir:
             return self._folders.rename(source.path, target.path)
         return move_object(source, Target(self._client, target.path, attributes, generation))
 
-    def _terms(self, request: WriteRequest) -> tuple[Attributes, str | None]:
+    def _write_settings(self, request: WriteRequest) -> tuple[Attributes, str | None]:
         """What a write sets, and the generation that it requires."""
         check_name(request.path)
         attributes = Attributes.parse(request.options, self._options)
@@ -240,7 +243,7 @@ class GCSBackend(Backend):
         check_name(path)
         client = self._client
         authorizer = client.authorizer
-        credentials = authorizer.credentials if authorizer.headers(client.patience) else None
+        credentials = authorizer.credentials if authorizer.headers(client.idle_timeout) else None
         extra = {name: value for name, value in options.items() if value is not None}
         if payer := client.payer():
             extra["query_parameters"] = {"userProject": payer, **extra.get("query_parameters", {})}

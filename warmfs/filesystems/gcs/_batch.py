@@ -21,11 +21,11 @@ def delete_batch(client: Client, paths: Sequence[str]) -> dict[str, OSError]:
     def attempt() -> None:
         nonlocal renewed
         names = list(pending)
-        used = client.authorizer.headers(client.patience)
+        used = client.authorizer.headers(client.idle_timeout)
         replies = _send_batch(client, pending)
         # Each call is authorised on its own, so an expired token shows inside a 200.
         rejected = any(reply.status == 401 for reply in (replies or {}).values())
-        if rejected and not renewed and client.authorizer.replace(used, client.patience):
+        if rejected and not renewed and client.authorizer.replace(used, client.idle_timeout):
             renewed = True
             replies = _send_batch(client, pending)
         for index, path in enumerate(names):

@@ -15,7 +15,6 @@ from warmfs.filesystems.gcs._resources import (
     APPEND_LOG,
     Resource,
     generation_of,
-    header_time,
     object_route,
     parse_time,
 )
@@ -33,7 +32,7 @@ INHERITED = ("contentType", "metadata", *FIXED_KEYS.values())
 _CLOCK_SLACK_SECONDS = 2.0
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     """An object as it is now, by the store's clock compared with when an operation began."""
 
     resource: Resource | None
@@ -50,18 +49,18 @@ class Sighting(NamedTuple):
         return found is not None and self.maybe_since and fields.items() <= found.items()
 
 
-def sight(client: Client, path: str, began: float) -> Sighting:
+def observe(client: Client, path: str, began: float) -> Observation:
     """`began` is by `time.monotonic`."""
     elapsed_before = time.monotonic() - began
     response = client.look_up(path)
     if response.status == 404:
-        return Sighting(None)
+        return Observation(None)
     resource = found_object(client, response, path)
     if not resource.get("timeCreated"):
-        return Sighting(resource)
-    now = header_time(response, "date") or datetime.now(UTC)
+        return Observation(resource)
+    now = response.date("date") or datetime.now(UTC)
     age = (now - parse_time(resource["timeCreated"])).total_seconds()
-    return Sighting(
+    return Observation(
         resource,
         maybe_since=age <= time.monotonic() - began + _CLOCK_SLACK_SECONDS,
         surely_since=-_CLOCK_SLACK_SECONDS < age < elapsed_before - _CLOCK_SLACK_SECONDS,
@@ -72,7 +71,7 @@ def apply_once(
     client: Client,
     path: str,
     send: Callable[[str | None, Mapping[str, str]], Response],
-    is_done: Callable[[Sighting], bool],
+    is_done: Callable[[Observation], bool],
     generation: str | None = None,
 ) -> Response | None:
     """Return the reply to `send`, or None if an attempt whose reply was lost turns out to count.
@@ -86,9 +85,9 @@ def apply_once(
     began = time.monotonic()
     in_doubt = False
 
-    def look() -> Sighting | None:
+    def look() -> Observation | None:
         try:
-            return sight(client, path, began) if in_doubt else None
+            return observe(client, path, began) if in_doubt else None
         except PermissionError:
             return None  # Writers need no right to read.
 

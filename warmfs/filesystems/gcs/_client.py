@@ -12,7 +12,7 @@ from warmfs.errors import ChecksumError
 from warmfs.filesystems.gcs._auth import Authorizer
 from warmfs.filesystems.gcs._options import Options
 from warmfs.filesystems.gcs._principal import LOG_IN
-from warmfs.filesystems.gcs._resources import Resource, object_route
+from warmfs.filesystems.gcs._resources import Resource, malformed, object_route, split
 from warmfs.plugins import Retry
 from warmfs.plugins._http import Body, Response, Transport
 
@@ -21,6 +21,7 @@ R = TypeVar("R", bound=Response | None)
 Query = Mapping[str, str | int | None]
 """Parameters that are None are left out."""
 
+_NO_BUCKET = re.compile(rb"specified bucket does not exist|<Code>NoSuchBucket<")
 _XML_MESSAGE = re.compile(r"<(?:Code|Message|Details)>([^<]*)")
 _BAD_CHECKSUM = re.compile(r"BadDigest|crc32c.*(n.t|not) match", re.IGNORECASE | re.DOTALL)
 # Only the first has a reason of its own. The others come as "conditionNotMet".
@@ -34,6 +35,10 @@ def uncached() -> dict[str, str]:
     request's Cache-Control.
     """
     return {"warmfs": os.urandom(8).hex()}
+
+
+def is_missing_bucket(response: Response) -> bool:
+    return response.status == 404 and _NO_BUCKET.search(response.body) is not None
 
 
 class Client:
@@ -51,19 +56,19 @@ class Client:
         return self._retry()
 
     @property
-    def patience(self) -> float:
+    def idle_timeout(self) -> float:
         return min(self._retry().deadline, self.options.requests_timeout, 30.0)
 
     def project(self, purpose: str) -> str:
-        if project := self.authorizer.project(self.patience):
+        if project := self.authorizer.project(self.idle_timeout):
             return project
-        if not self.authorizer.headers(self.patience):
+        if not self.authorizer.headers(self.idle_timeout):
             return "<none>"  # What Google's client tells an emulator. The store itself says 401.
         raise OSError(errno.EINVAL, f"{purpose} needs a project: pass project=")
 
     def payer(self) -> str | None:
         payer = self.options.requester_pays
-        if payer is True and not (payer := self.authorizer.project(self.patience)):
+        if payer is True and not (payer := self.authorizer.project(self.idle_timeout)):
             raise OSError(errno.EINVAL, "requester_pays needs a project to bill: pass project=")
         return payer or None
 
@@ -78,11 +83,11 @@ class Client:
 
     def authorized(self, send: Callable[[Mapping[str, str]], R]) -> R:
         """Call `send` with the credentials' headers, and once more if they were out of date."""
-        headers = self.authorizer.headers(self.patience)
+        headers = self.authorizer.headers(self.idle_timeout)
         response = _plain(send(headers))
         # To a request without credentials, the XML API says 403 where the JSON API says 401.
         if response is not None and response.status in ((401,) if headers else (401, 403)):
-            fresh = self.authorizer.replace(headers, self.patience)
+            fresh = self.authorizer.replace(headers, self.idle_timeout)
             if fresh is not None:
                 return _plain(send(fresh))
         return response
@@ -106,7 +111,7 @@ class Client:
         def attempt(auth: Mapping[str, str]) -> Response:
             sent = {**auth, **extra}
             return self.transport.request(
-                method, url, sent, data, deadline=self.patience, work=work
+                method, url, sent, data, deadline=self.idle_timeout, work=work
             )
 
         return self.authorized(attempt)
@@ -118,6 +123,8 @@ class Client:
             resource = json.loads(response.body)
         except ValueError:
             resource = None
+        except RecursionError:
+            raise malformed(path, "its JSON is nested too deeply") from None
         if not isinstance(resource, dict):
             endpoint = self.options.endpoint
             raise OSError(errno.EPROTO, f"{endpoint} did not answer in Cloud Storage's JSON", path)
@@ -131,7 +138,21 @@ class Client:
             raise self.error(response, path)
 
     def error(self, response: Response, path: str) -> OSError:
-        detail = _explanation(response.body)
+        """The error for a failed reply. It says so if the bucket or the endpoint is at fault."""
+        endpoint = self.options.endpoint
+        if is_missing_bucket(response):
+            message = f"There is no bucket {split(path)[0]!r} at {endpoint}"
+            return OSError(errno.ENOENT, message, path)
+        if 300 <= response.status < 400:
+            message = (
+                f"HTTP {response.status}: {endpoint} answers with a redirect, which is not "
+                "followed; check endpoint_url and the proxy"
+            )
+            return OSError(errno.EIO, message, path)
+        try:
+            detail = _explanation(response.body)
+        except RecursionError:  # The body is JSON that is nested too deeply.
+            return response.error(path)
         if response.status == 400 and _BAD_CHECKSUM.search(detail):
             return ChecksumError(f"the store received other bytes than were sent for {path!r}")
         if response.status == 400 and "requester pays" in detail.lower():

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from warmfs.errors import TransientError, changed
 from warmfs.filesystems.gcs._changes import (
-    Sighting,
+    Observation,
     apply_once,
     find_generation,
     inherited,
@@ -106,7 +106,7 @@ class Copy:
             raise TransientError(f"the copy to {path!r} has to start again")
         return response
 
-    def _is_done(self, seen: Sighting) -> bool:
+    def _is_done(self, seen: Observation) -> bool:
         source = self._source
         if source.checksum is None or seen.generation == self._generation:
             return False

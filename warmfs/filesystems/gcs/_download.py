@@ -74,7 +74,7 @@ class Downloader:
         client, route = self._client, _xml_route(request.path)
         if not (route and self._has_xml):
             return None
-        headers = {**client.authorizer.headers(client.patience), "Accept-Encoding": "gzip"}
+        headers = {**client.authorizer.headers(client.idle_timeout), "Accept-Encoding": "gzip"}
         url = client.options.endpoint + client.target(route, uncached())
         return url, headers, partial(_describe_xml, request.path)
 
@@ -144,7 +144,7 @@ class Downloader:
                 sink,
                 describe=describe,
                 stat=lambda: self._stat(request),
-                deadline=client.patience,
+                deadline=client.idle_timeout,
             )
         )
 

@@ -13,9 +13,9 @@ from dataclasses import replace
 from warmfs._util.memo import Memo
 from warmfs.errors import not_found, os_error
 from warmfs.filesystems.gcs import _changes
-from warmfs.filesystems.gcs._client import Client
+from warmfs.filesystems.gcs._client import Client, is_missing_bucket
 from warmfs.filesystems.gcs._listing import directories, has_directory, list_page, parse_page
-from warmfs.filesystems.gcs._replies import is_missing_bucket, not_acknowledged
+from warmfs.filesystems.gcs._replies import not_acknowledged
 from warmfs.filesystems.gcs._resources import (
     Resource,
     bucket_route,

@@ -3,7 +3,7 @@
 import time
 
 from warmfs.errors import changed
-from warmfs.filesystems.gcs._changes import find_generation, sight
+from warmfs.filesystems.gcs._changes import find_generation, observe
 from warmfs.filesystems.gcs._replies import acknowledged
 from warmfs.filesystems.gcs._resources import encode_crc, escape, object_route, split
 from warmfs.filesystems.gcs._target import Target
@@ -25,11 +25,11 @@ def move_object(source: FileStat, target: Target) -> bool:
         return True
     if not in_doubt:
         return False
-    if client.retry.call(lambda: sight(client, source.path, began)).generation == generation:
+    if client.retry.call(lambda: observe(client, source.path, began)).generation == generation:
         return False
     expected: dict[str, object] = {"size": source.size}
     if source.checksum:
         expected["crc32c"] = encode_crc(source.checksum.value)
-    if client.retry.call(lambda: sight(client, target.path, began)).shows(expected):
+    if client.retry.call(lambda: observe(client, target.path, began)).shows(expected):
         return True
     raise changed(source.path)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from warmfs.errors import ChecksumError, TransientError
-from warmfs.filesystems.gcs._changes import sight
+from warmfs.filesystems.gcs._changes import observe
 from warmfs.filesystems.gcs._client import Client, Query
 from warmfs.filesystems.gcs._options import ACLS
 from warmfs.filesystems.gcs._replies import not_acknowledged
@@ -108,7 +108,7 @@ class Multipart:
                 # An upload completes only once, so a repeat cannot replace a newer object. An
                 # earlier attempt has ended it, unless a lifecycle rule has.
                 try:
-                    seen = sight(self._client, path, began)
+                    seen = observe(self._client, path, began)
                 except PermissionError:
                     message = "the upload has ended, and only a reader could tell how"
                     raise OSError(errno.EIO, message, path) from None

@@ -40,7 +40,7 @@ class Principal:
         """Equal only where the store must see the same caller. May hold secrets."""
         match self.kind:
             case "info":
-                return json.dumps([self.value, _surroundings(self.value)], sort_keys=True)
+                return json.dumps([self.value, _federation_proof(self.value)], sort_keys=True)
             case "object":
                 return _object_identity(self.value)
             case "saved":
@@ -143,10 +143,10 @@ def _machine() -> str:
     return json.dumps(facts + [f"{name}={os.environ[name]}" for name in names])
 
 
-def _surroundings(info: Mapping[str, Any]) -> object:
+def _federation_proof(info: Mapping[str, Any]) -> object:
     """A federation file only says where to find the proof of identity."""
     if isinstance(inner := info.get("source_credentials"), Mapping):
-        return _surroundings(inner)
+        return _federation_proof(inner)
     source = info.get("credential_source")
     if source is None:
         return None

@@ -2,43 +2,10 @@
 
 import errno
 import json
-import re
-from contextlib import suppress
 
 from warmfs.filesystems.gcs._client import Client, Query, uncached
-from warmfs.filesystems.gcs._resources import Resource, malformed, object_stat, split
+from warmfs.filesystems.gcs._resources import Resource, object_stat, split
 from warmfs.plugins._http import Response
-
-_NO_BUCKET = re.compile(rb"specified bucket does not exist|<Code>NoSuchBucket<")
-
-
-class CheckingClient(Client):
-    """A client whose errors say when the bucket or the endpoint is what is wrong."""
-
-    def resource(self, response: Response, path: str) -> Resource:
-        try:
-            return super().resource(response, path)
-        except RecursionError:
-            raise malformed(path, "its JSON is nested too deeply") from None
-
-    def error(self, response: Response, path: str) -> OSError:
-        endpoint = self.options.endpoint
-        if is_missing_bucket(response):
-            message = f"There is no bucket {split(path)[0]!r} at {endpoint}"
-            return OSError(errno.ENOENT, message, path)
-        if 300 <= response.status < 400:
-            message = (
-                f"HTTP {response.status}: {endpoint} answers with a redirect, which is not "
-                "followed; check endpoint_url and the proxy"
-            )
-            return OSError(errno.EIO, message, path)
-        with suppress(RecursionError):
-            return super().error(response, path)
-        return response.error(path)
-
-
-def is_missing_bucket(response: Response) -> bool:
-    return response.status == 404 and _NO_BUCKET.search(response.body) is not None
 
 
 def found_object(client: Client, response: Response, path: str) -> Resource:

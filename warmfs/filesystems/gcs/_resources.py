@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from warmfs.errors import not_found
 from warmfs.plugins import Checksum, FileStat
-from warmfs.plugins._http import Response, parse_date
+from warmfs.plugins._http import Response
 
 Resource = dict[str, Any]
 T = TypeVar("T")
@@ -68,13 +68,6 @@ def decode_crc(text: str) -> int:
 def header_crc(response: Response) -> int | None:
     match = _CRC32C.search(response.headers.get("x-goog-hash", ""))
     return decode_crc(match[1]) if match else None
-
-
-def header_time(response: Response, name: str) -> datetime | None:
-    try:
-        return parse_date(response.headers.get(name, ""))
-    except OverflowError:
-        return None
 
 
 def parse_time(text: str) -> datetime:
@@ -177,7 +170,7 @@ def download_stat(path: str, response: Response, size: int, expected: str | None
         path,
         size,
         version,
-        _nanoseconds(header_time(response, "last-modified")),
+        _nanoseconds(response.date("last-modified")),
         checksum=None if crc is None else Checksum("crc32c", crc),
         details={"generation": generation},
         partial=True,

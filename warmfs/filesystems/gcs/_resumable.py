@@ -105,8 +105,8 @@ class Session:
         total = self._stored + count
         if crc is None:
             count = (count - 1) // _QUANTUM * _QUANTUM
-        span = f"{self._stored}-{self._stored + count - 1}" if count else "*"
-        headers["Content-Range"] = f"bytes {span}/{'*' if crc is None else total}"
+        byte_range = f"{self._stored}-{self._stored + count - 1}" if count else "*"
+        headers["Content-Range"] = f"bytes {byte_range}/{'*' if crc is None else total}"
         response = self._put(headers, _cut(self._held, count)[0])
         if response is None and self._stored == before:
             raise TransientError(f"the store kept nothing of a chunk of {self._target.path!r}")

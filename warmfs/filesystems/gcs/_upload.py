@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from warmfs._util.pool import Task, start_shielded
 from warmfs.errors import FileChangedError, TransientError
-from warmfs.filesystems.gcs._changes import Sighting, apply_once
+from warmfs.filesystems.gcs._changes import Observation, apply_once
 from warmfs.filesystems.gcs._multipart import Multipart, send_intact
 from warmfs.filesystems.gcs._resources import encode_crc, object_stat
 from warmfs.filesystems.gcs._resumable import Session, SessionLostError
@@ -70,7 +70,7 @@ def put_object(target: Target, part: Part) -> FileStat | None:
     expected = {**resource, "size": part.size}
     found: FileStat | None = None
 
-    def is_done(seen: Sighting) -> bool:
+    def is_done(seen: Observation) -> bool:
         nonlocal found
         if seen.resource and seen.shows(expected):
             found = object_stat(target.path, seen.resource)

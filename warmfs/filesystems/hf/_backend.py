@@ -27,7 +27,7 @@ _commits: dict[tuple[str, str, str, str], str] = {}
 """By endpoint, kind, repository and revision. All filesystems agree on it, and forks inherit it."""
 
 
-class _Known(NamedTuple):
+class _CommitCache(NamedTuple):
     """What commits hold, which never changes. Keys start with the commit and a path."""
 
     stats: dict[tuple[str, str], FileStat | None]
@@ -50,7 +50,7 @@ class HubBackend(Backend):
             raise ValueError("token must be text, True, False or None")
         shielded(lambda: self._set_up(token, endpoint))
         self._downloader = Downloader(Transport(obey_retry_after=True))
-        self._known = _Known({}, {})
+        self._cache = _CommitCache({}, {})
         self._asking: dict[Hashable, RenewingToken[Any]] = {}
 
     def _set_up(self, token: bool | str | None, endpoint: str | None) -> None:
@@ -95,18 +95,18 @@ class HubBackend(Backend):
         where = parse(request.path)
         commit, hub = self._commit(where), self._hub
         key = (commit, request.path, request.recursive)
-        top = self._known.stats.get(key[:2], _UNKNOWN)
+        top = self._cache.stats.get(key[:2], _UNKNOWN)
         if top is None or not top.is_dir:
             return Page([])
 
         def ask() -> list[FileStat]:
             found = hub.entries(where, commit, request.recursive, self._token, self.retry.deadline)
-            known = self._with_room()
-            known.stats.update(((commit, stat.path), stat) for stat in found)
-            known.listings[key] = found
+            cache = self._cache_with_room()
+            cache.stats.update(((commit, stat.path), stat) for stat in found)
+            cache.listings[key] = found
             return found
 
-        entries = self._known.listings.get(key)
+        entries = self._cache.listings.get(key)
         entries = self._once(key, ask) if entries is None else entries
         return Page([self._for_this_token(stat) for stat in entries])
 
@@ -130,8 +130,8 @@ class HubBackend(Backend):
         url = self._hub.endpoint + where.download_route(commit)
         headers = {"authorization": f"Bearer {token}"} if (token := self._token) else {}
         pinned, seconds = replace(request, version=stat.version), self.retry.deadline
-        if refusal := self._downloader.read(url, headers, pinned, sink, seconds, stat):
-            raise self._hub.refusal(refusal, where)
+        if error_response := self._downloader.read(url, headers, pinned, sink, seconds, stat):
+            raise self._hub.error(error_response, where)
 
     @property
     def _token(self) -> str:
@@ -167,10 +167,10 @@ class HubBackend(Backend):
             else:  # A commit in the path has not been looked at yet, and may not exist.
                 hub.commit(where._replace(revision=commit), self._token, seconds)
                 found = FileStat(path, is_dir=True, details={"commit": commit})
-            self._with_room().stats[key] = found
+            self._cache_with_room().stats[key] = found
             return found
 
-        stats, listings = self._known
+        stats, listings = self._cache
         is_listed = (*parent, False) in listings or (*parent, True) in listings
         if (stat := stats.get(key, _UNKNOWN)) is _UNKNOWN:
             stat = None if is_listed else self._once(key, ask)
@@ -186,10 +186,10 @@ class HubBackend(Backend):
         finally:
             self._asking.pop(key, None)
 
-    def _with_room(self) -> _Known:
-        if len(self._known.stats) + len(self._known.listings) > _MAX_STATS:
-            self._known = _Known({}, {})
-        return self._known
+    def _cache_with_room(self) -> _CommitCache:
+        if len(self._cache.stats) + len(self._cache.listings) > _MAX_STATS:
+            self._cache = _CommitCache({}, {})
+        return self._cache
 
 
 def _missing(path: str) -> OSError:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _PAGE = 1000
-_LONGEST_SILENCE_SECONDS = 30.0
+_LONGEST_IDLE_SECONDS = 30.0
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -98,10 +98,10 @@ class Hub:
     def _call(self, job: Callable[[], T], where: HubPath, seconds: float) -> T:
         path = where.path
         try:
-            return shielded(job, min(seconds, _LONGEST_SILENCE_SECONDS))
+            return shielded(job, min(seconds, _LONGEST_IDLE_SECONDS))
         except errors.HfHubHTTPError as error:
             headers = {name.lower(): value for name, value in error.response.headers.items()}
-            raise self.refusal(Response(error.response.status_code, headers), where) from None
+            raise self.error(Response(error.response.status_code, headers), where) from None
         except errors.HFValidationError as error:
             raise OSError(errno.ENOENT, f"No such repository: {error}", path) from None
         except errors.OfflineModeIsEnabled:
@@ -112,7 +112,7 @@ class Hub:
         except Exception as error:  # Its HTTP library, and so their types, differs by version.
             raise TransientError(f"{self.endpoint}: {error}") from None
 
-    def refusal(self, response: Response, where: HubPath) -> OSError:
+    def error(self, response: Response, where: HubPath) -> OSError:
         path, page = where.path, where.top.partition("@")[0]
         code, status = response.headers.get("x-error-code"), response.status
         message = response.headers.get("x-error-message", "")

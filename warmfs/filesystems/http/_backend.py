@@ -52,8 +52,8 @@ class HTTPBackend(Backend):
     def read(self, request: ReadRequest, sink: Sink) -> None:
         url, login = parse_path(self.scheme, request.path)
         headers = login | self._headers
-        if refusal := self._downloader.read(url, headers, request, sink, self.retry.deadline):
-            raise _error(refusal, request.path)
+        if response := self._downloader.read(url, headers, request, sink, self.retry.deadline):
+            raise _error(response, request.path)
 
 
 class HTTPSBackend(HTTPBackend):

@@ -12,7 +12,7 @@ _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Link(NamedTuple):
+class Destination(NamedTuple):
     """Where a request goes."""
 
     url: str
@@ -40,19 +40,19 @@ def parse_path(scheme: str, path: str, encoding: str = "utf-8") -> tuple[str, di
     return url, {"authorization": f"Basic {base64.b64encode(login).decode()}"}
 
 
-def redirected(link: Link, location: str, path: str) -> Link:
-    """The link that a `Location` header leads to. `path` is for errors."""
+def redirected(destination: Destination, location: str, path: str) -> Destination:
+    """The destination that a `Location` header leads to. `path` is for errors."""
     try:
-        scheme, _, rest = urljoin(link.url, location).partition("#")[0].partition("://")
+        scheme, _, rest = urljoin(destination.url, location).partition("#")[0].partition("://")
         scheme = scheme.lower()
         if scheme not in _DEFAULT_PORTS:
             raise ValueError
         url = parse_path(scheme, rest, "latin-1")[0]  # A header's characters are its bytes.
     except ValueError:
         raise OSError(errno.EPROTO, "it redirects to what is not an HTTP URL", path) from None
-    if scheme == "http" and link.url.startswith("https"):
+    if scheme == "http" and destination.url.startswith("https"):
         raise OSError(errno.EPROTO, "it redirects from HTTPS to HTTP, which is not followed", path)
-    return Link(url, link.trusted and _origin(url) == _origin(link.url))
+    return Destination(url, destination.trusted and _origin(url) == _origin(destination.url))
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:

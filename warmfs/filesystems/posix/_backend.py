@@ -29,7 +29,7 @@ from warmfs.plugins import (
 )
 
 # Programs delete and move files that they themselves keep locked, so these wait only so long.
-_COURTESY_SECONDS = 1.0
+_LOCK_WAIT_SECONDS = 1.0
 # Write options that are meant for an object store are ignored, but for identity and encryption.
 _SENSITIVE = re.compile("crypt|kms|^sse|credential|token", re.IGNORECASE)
 
@@ -187,7 +187,7 @@ def _between_commits(paths: Sequence[str], change: Callable[[], None]) -> None:
 
     try:
         if stat.S_ISREG(os.lstat(paths[0]).st_mode):
-            with_lock(paths[0], os.O_RDONLY, _COURTESY_SECONDS, proceed)
+            with_lock(paths[0], os.O_RDONLY, _LOCK_WAIT_SECONDS, proceed)
     except OSError:
         if began:
             raise

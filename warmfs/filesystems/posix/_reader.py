@@ -19,7 +19,7 @@ from warmfs.plugins import FileStat, ReadRequest, Sink
 T = TypeVar("T")
 
 # Each piece costs an fstat. Pieces this small are still in the CPU's cache when the sink copies.
-_PIECE_BYTES = 512 * 1024
+_CHUNK_BYTES = 512 * 1024
 # Every read of a version with a digest hashes the whole file: about a millisecond at this size.
 _DIGEST_BYTES = 1024 * 1024
 
@@ -193,7 +193,7 @@ class Reader:
             sink.begin(found)
             offset, stop = request.start, min(request.stop, status.st_size)
             while offset < stop:
-                piece = os.pread(descriptor, min(stop - offset, _PIECE_BYTES), offset)
+                piece = os.pread(descriptor, min(stop - offset, _CHUNK_BYTES), offset)
                 require_unchanged(path, descriptor, status)
                 if not piece:
                     raise OSError(errno.EIO, "The file ends before the size it reports", path)
@@ -242,7 +242,7 @@ class Reader:
         try:
             self._confirm(path, descriptor, status)
         except OSError:
-            self._ticks.note_restless(path)
+            self._ticks.note_frequent_changes(path)
             raise
         if false_size:
             raise _false_size(path)

@@ -21,7 +21,7 @@ FINE_TICK_NS = 16_000_000
 _DIGEST_MARK = "~"
 
 _MAX_REMEMBERED = 4096
-_RESTLESS_NS = 10 * _SECOND_NS
+_FREQUENT_CHANGES_NS = 10 * _SECOND_NS
 
 
 def stamp(status: os.stat_result) -> str:
@@ -69,7 +69,7 @@ class Ticks:
         self._steady_ns = steady_ns
         self.sleep = sleep
         self._first_seen: dict[str, int] = {}
-        self._restless_until: dict[str, int] = {}
+        self._changing_until: dict[str, int] = {}
 
     def remaining_ns(self, status: os.stat_result) -> int:
         """The time until any change to the file is sure to move its stamp."""
@@ -94,15 +94,15 @@ class Ticks:
         """Whether the write that made this stamp may plausibly still be running."""
         return self._wall_ns() - status.st_ctime_ns < 5 * _SECOND_NS
 
-    def note_restless(self, path: str) -> None:
+    def note_frequent_changes(self, path: str) -> None:
         """The file changed again during a wait, and may do so during every one."""
-        if len(self._restless_until) > _MAX_REMEMBERED:
-            self._restless_until.clear()
-        self._restless_until[path] = self._steady_ns() + _RESTLESS_NS
+        if len(self._changing_until) > _MAX_REMEMBERED:
+            self._changing_until.clear()
+        self._changing_until[path] = self._steady_ns() + _FREQUENT_CHANGES_NS
 
     def prefers_digest(self, path: str, status: os.stat_result) -> bool:
         remaining = self.remaining_ns(status)
         if not remaining:
             return False
         now = self._steady_ns()
-        return remaining > FINE_TICK_NS or now < self._restless_until.get(path, now)
+        return remaining > FINE_TICK_NS or now < self._changing_until.get(path, now)

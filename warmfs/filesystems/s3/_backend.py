@@ -6,16 +6,15 @@ The modules that need botocore are imported when a backend is built, not before.
 import errno
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from warmfs._util.fork import late_import
 from warmfs.errors import TransientError, not_found, os_error
-from warmfs.filesystems.s3 import _listing, _tags
-from warmfs.filesystems.s3._errors import NO_BUCKET, RefusalError
-from warmfs.filesystems.s3._objects import DIRECTORY, split
+from warmfs.filesystems.s3 import _deletes, _listing, _tags
+from warmfs.filesystems.s3._errors import RefusalError
+from warmfs.filesystems.s3._objects import DIRECTORY, require_key, split
 from warmfs.filesystems.s3._options import Options, Params, parse_options, parse_params
 from warmfs.plugins import (
     Backend,
@@ -34,9 +33,6 @@ from warmfs.plugins._parts import PartWriter
 from warmfs.plugins._shield import shielded
 
 _LONGEST_SIGNATURE_SECONDS = 7 * 24 * 3600
-_NOT_IN_XML = re.compile("[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]")
-# MinIO refuses "a//b" and "x/../b" in a URL, but in a batch it deletes "a/b" and "b".
-_UNCLEAN = re.compile(r"(^|/)\s*\.{0,2}\s*(/|$)")
 _SIGNED_METHODS = {
     "GET": "get_object",
     "HEAD": "head_object",
@@ -153,24 +149,24 @@ class S3Backend(Backend):
 
     def _open_batch(self) -> _ReadBatch | None:
         def prepare(request: ReadRequest) -> PlainGet:
-            self._require_key(request.path)
+            require_key(request.path)
             return self._reader.plain_get(request)
 
         return open_batch(self._client.transport, prepare)
 
     def open_writer(self, request: WriteRequest) -> Writer:
-        self._require_key(request.path)
+        require_key(request.path)
         return self._changes.open_writer(self._client, request)
 
     def copy(self, source: FileStat, target: WriteRequest, revision: str | None = None) -> None:
-        self._require_key(source.path)
-        self._require_key(target.path)
+        require_key(source.path)
+        require_key(target.path)
         self._changes.copy(self._client, source, target, revision)
 
     def set_metadata(
         self, path: str, changes: Mapping[str, str | None], options: Mapping[str, Any]
     ) -> None:
-        self._require_key(path)
+        require_key(path)
         self._changes.set_metadata(self._client, path, dict(changes), dict(options))
 
     def delete(self, path: str, revision: str | None = None) -> None:
@@ -183,56 +179,10 @@ class S3Backend(Backend):
         except OSError as error:
             if isinstance(error, FileNotFoundError | TransientError):
                 raise
-        self._delete(path, **version)
-
-    def _delete(self, path: str, **params: Any) -> None:
-        # Repeated here, since repeating the whole operation would find the object missing.
-        with suppress(FileNotFoundError):
-            self.retry.call(lambda: self._client.call("DeleteObject", path, **params))
+        _deletes.delete_object(self._client, path, **version)
 
     def delete_many(self, paths: Sequence[str]) -> Mapping[str, OSError]:
-        batches: dict[str, dict[str, str]] = defaultdict(dict)
-        singly = []
-        for path in paths:
-            bucket, key = split(path)
-            if key and not (_NOT_IN_XML.search(key) or _UNCLEAN.search(key)):
-                batches[bucket][key] = path
-            else:
-                singly.append(path)
-        failures: dict[str, OSError] = {}
-        for bucket, batch in batches.items():
-            singly += self._delete_batch(bucket, batch, failures)
-        for path in singly:
-            try:
-                self._require_key(path)
-                self._delete(path)
-            except OSError as error:
-                failures[path] = error
-        return failures
-
-    def _delete_batch(
-        self, bucket: str, paths: Mapping[str, str], failures: dict[str, OSError]
-    ) -> Sequence[str]:
-        """Add what is refused to `failures`. Return the paths to try again one by one."""
-        batch = {"Objects": [{"Key": key} for key in paths], "Quiet": True}
-        try:
-            reply = self._client.call("DeleteObjects", bucket, Delete=batch)
-        except TransientError:
-            raise
-        except OSError as refused:
-            if RefusalError.behind(refused).code == NO_BUCKET:
-                return []
-            return [*paths.values()]  # Some stores have no batches.
-        again = []
-        for entry in reply.get("Errors", ()):
-            if (path := paths.get(entry.get("Key"))) is None:
-                return [*paths.values()]
-            error = RefusalError(0, entry.get("Code", ""), entry.get("Message", "")).error(path)
-            if isinstance(error, PermissionError):
-                failures[path] = error
-            elif not isinstance(error, FileNotFoundError):
-                again.append(path)
-        return again
+        return _deletes.delete_many(self._client, paths)
 
     def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
         params = parse_params(options)
@@ -268,11 +218,11 @@ class S3Backend(Backend):
             has_marker = True
         if not has_marker:
             raise not_found(path)
-        self._delete(path + "/")
+        _deletes.delete_object(self._client, path + "/")
 
     def sign(self, path: str, seconds: int, options: Mapping[str, Any]) -> str:
         """`options` are `method` or s3fs's `client_method`, and parameters of that operation."""
-        self._require_key(path)
+        require_key(path)
         if not 0 < seconds <= _LONGEST_SIGNATURE_SECONDS:
             raise ValueError(f"an S3 URL can last from 1 to {_LONGEST_SIGNATURE_SECONDS} seconds")
         params = dict(options)
@@ -292,22 +242,17 @@ class S3Backend(Backend):
 
     def get_tags(self, path: str, revision: str | None = None) -> dict[str, str]:
         """The tags of a file, or of one of its kept versions."""
-        self._require_key(path)
+        require_key(path)
         return _tags.get_tags(self._client, path, revision)
 
     def set_tags(self, path: str, tags: Mapping[str, str], revision: str | None = None) -> None:
         """Replace all the tags of a file, or of one of its kept versions. It keeps its version."""
-        self._require_key(path)
+        require_key(path)
         _tags.set_tags(self._client, path, tags, revision)
 
     def _refuse_bucket(self, path: str) -> None:
-        """As `_require_key`, but a bucket that does not exist is not called a directory."""
+        """As `require_key`, but a bucket that does not exist is not called a directory."""
         if not split(path)[1]:
             with suppress(PermissionError):
                 self.stat(path)
-            raise os_error(errno.EISDIR, path)
-
-    @staticmethod
-    def _require_key(path: str) -> None:
-        if not split(path)[1]:
             raise os_error(errno.EISDIR, path)

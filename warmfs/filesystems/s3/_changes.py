@@ -1,15 +1,11 @@
-"""Writes, appends and copies: everything that makes a new version of an object."""
+"""Chooses the requests that make a new version of an object, for a write or a copy."""
 
 import errno
-import io
 import mimetypes
-import tempfile
-from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from botocore.utils import parse_to_aware_datetime
 
-from warmfs._util.checksums import CRCS
 from warmfs.errors import (
     FileChangedError,
     TransientError,
@@ -18,41 +14,32 @@ from warmfs.errors import (
     not_found,
     os_error,
 )
+from warmfs.filesystems.s3._append import Appender
 from warmfs.filesystems.s3._client import Client
 from warmfs.filesystems.s3._conditions import ABSENT, head
-from warmfs.filesystems.s3._objects import EMPTY, WRITES, from_headers, quoted, split, version_of
+from warmfs.filesystems.s3._objects import EMPTY, quoted, split, version_of
 from warmfs.filesystems.s3._options import (
     CONTENT_PARAMS,
-    CUSTOMER_KEY_PARAMS,
-    ENCRYPTION_PARAMS,
     Params,
     check_metadata,
     parse_params,
     with_conditions,
 )
+from warmfs.filesystems.s3._source import CopySource, inherited_params, is_source_gone
 from warmfs.filesystems.s3._tags import has_tags, restore_tags, tags_to_keep
-from warmfs.filesystems.s3._upload import (
-    S3Upload,
-    S3Writer,
-    Source,
-    is_source_gone,
-)
+from warmfs.filesystems.s3._upload import S3Upload, S3Writer
 from warmfs.plugins import FileStat, Writer, WriteRequest
-from warmfs.plugins._parts import BUFFER_SIZE, EMPTY_PART
+from warmfs.plugins._parts import EMPTY_PART
 
-# Every part but the last must have this size, so a smaller object is appended to by download.
-_MIN_PART_BYTES = 5 * 1024 * 1024
 # One request may copy 5 GB, but from about this size parallel parts are much faster.
 SINGLE_COPY_BYTES = 1024**3
-# Rivals take turns at an append, so the pause between tries stops growing early.
-_MAX_APPEND_BACKOFF = 4
 
 
 def open_writer(client: Client, request: WriteRequest) -> Writer:
     request = with_conditions(request, client.options.conditions)
     params = parse_params(request.options)
     if request.mode == "append":
-        return _Appender(client, request, params)
+        return Appender(client, request, params)
     kind, compression = mimetypes.guess_type("/" + (request._typed_like or request.path))
     if kind and not compression and "ContentType" not in client.options.params:
         params.setdefault("ContentType", kind)
@@ -73,157 +60,13 @@ def _expectation(client: Client, request: WriteRequest, params: Params) -> str |
     return None if request.if_version is None else quoted(request.if_version)
 
 
-def _carried(client: Client, found: Params, params: Params, *, in_place: bool) -> Params:
-    """`params`, over what a new object should keep of the one that it is built from."""
-    given = {**client.options.params, **params}
-    names = [*CONTENT_PARAMS]
-    if in_place:
-        names += ["StorageClass", "WebsiteRedirectLocation"]
-        if not given.keys() & {"ServerSideEncryption", *CUSTOMER_KEY_PARAMS}:
-            names += ENCRYPTION_PARAMS
-    kept = {name: found[name] for name in names if found.get(name)}
-    kept.update(given)
-    metadata = {n: v for n, v in kept.get("Metadata", {}).items() if n != WRITES}
-    if in_place and WRITES in found["Metadata"]:  # Its writers may still be in doubt.
-        metadata[WRITES] = found["Metadata"][WRITES]
-    return {**kept, "Metadata": metadata}
-
-
-class _Appender(Writer):
-    """S3 cannot extend an object, so this replaces it, on condition that nobody else has.
-
-    What is written is kept until the commit, since losing that race means sending it again.
-    """
-
-    def __init__(self, client: Client, request: WriteRequest, params: Params) -> None:
-        self.result: FileStat | None = None
-        """As `S3Writer.result`. After an append of nothing, the version that was there."""
-        self._client = client
-        self._request = request
-        self._params = params
-        # Not a SpooledTemporaryFile, whose finaliser can swallow a KeyboardInterrupt.
-        self._added: IO[bytes] = io.BytesIO()
-        self._size = 0
-
-    def write(self, data: memoryview) -> None:
-        if isinstance(self._added, io.BytesIO) and self._size + len(data) > BUFFER_SIZE:
-            held = self._added.getbuffer()
-            # Unbuffered, so that a forked child has nothing to flush into it.
-            self._added = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._keep(held)
-        self._keep(data)
-        self._size += len(data)
-
-    def _keep(self, data: memoryview) -> None:
-        while data:
-            data = data[self._added.write(data) :]
-
-    def commit(self) -> None:
-        retry, path = self._client.retry, self._request.path
-        give_up, losses = retry.clock() + retry.deadline, 0
-        while True:
-            try:
-                self._try()
-                break
-            except (FileChangedError, FileExistsError):
-                if self._request.if_version is not None:
-                    raise
-                losses += 1
-                if losses > 1 and retry.clock() >= give_up:
-                    raise retry._expired(f"other writers kept changing {path!r}") from None
-                retry.sleep(retry._pause(min(losses, _MAX_APPEND_BACKOFF)))
-        self._added.close()
-
-    def abort(self) -> None:
-        self._added.close()
-
-    def _try(self) -> None:
-        client, path, wanted = self._client, self._request.path, self._request.if_version
-        found = head(client, path, self._params)
-        old = Source(path, found["ETag"], found["ContentLength"]) if found else None
-        if wanted is not None and (
-            old is None or quoted(wanted) not in (old.etag, version_of(old.etag, old.size))
-        ):
-            raise changed(path)
-        first: Params = {}
-        if found is None or old is None:
-            upload = S3Upload(client, path, self._params, ABSENT, may_repeat=True)
-        elif not self._size:
-            self.result = _describe(path, found)
-            return
-        else:
-            by_copy = old.size >= _MIN_PART_BYTES and not client.equal_parts
-            if old.size and not by_copy:
-                first = self._download(old, 0)
-            is_tagged, tags = has_tags(found, first or found), None
-            if is_tagged or not first:  # Only a GET is sure to say.
-                tags = tags_to_keep(client, path, None, self._params, is_tagged)
-            upload = S3Upload(
-                client,
-                path,
-                _carried(client, found, self._params, in_place=True),
-                old.etag,
-                base=old if by_copy else None,
-                may_repeat=wanted is None,
-                old_tags=tags,
-            )
-        writer = S3Writer(upload)
-        try:
-            for piece in self._content(old, first):
-                writer.write(memoryview(piece))
-            writer.commit()
-            self.result = writer.result
-        finally:
-            writer.abort()
-
-    def _content(self, old: Source | None, first: Params) -> Iterator[bytes]:
-        """The old bytes, if `first` has begun their download, and then the new."""
-        if old and first:
-            yield first["Body"]
-            for start in range(BUFFER_SIZE, old.size, BUFFER_SIZE):
-                yield self._download(old, start)["Body"]
-        self._added.seek(0)
-        while piece := self._added.read(min(self._size, BUFFER_SIZE)):
-            yield piece
-
-    def _download(self, old: Source, start: int) -> Params:
-        client, stop = self._client, min(start + BUFFER_SIZE, old.size)
-        params: Params = {} if client.options.local_expiry_check else {"IfMatch": old.etag}
-        if stop - start < old.size:
-            params["Range"] = f"bytes={start}-{stop - 1}"
-        elif client.asks_crc:
-            params["ChecksumMode"] = "ENABLED"  # Damage here would become part of the object.
-
-        def get() -> Params:
-            try:
-                reply: Params = client.call("GetObject", old.path, self._params, **params)
-            except FileNotFoundError:
-                raise changed(old.path) from None
-            if reply["ETag"] != old.etag:
-                raise changed(old.path)
-            if len(reply["Body"]) != stop - start:
-                raise TransientError(f"the store sent the wrong range of {old.path!r}")
-            # botocore checks CRC32C and CRC64NVME only where awscrt is installed.
-            expected = _describe(old.path, reply, old.size).checksum
-            if expected and CRCS[expected.algorithm].extend(reply["Body"], 0) != expected.value:
-                raise TransientError(f"{old.path!r} does not match its checksum")
-            return reply
-
-        return client.retry.call(get)
-
-
-def _describe(path: str, reply: Params, size: int | None = None) -> FileStat:
-    size = reply["ContentLength"] if size is None else size
-    return from_headers(path, reply["ResponseMetadata"]["HTTPHeaders"], size, partial=True)
-
-
 def copy(client: Client, source: FileStat, target: WriteRequest, revision: str | None) -> None:
     target = with_conditions(target, client.options.conditions)
     params = parse_params(target.options)
     given = {**client.options.params, **params}
     _check_source_conditions(source, given)
     expect = _expectation(client, target, params)
-    origin = Source(source.path, source.version, source.size, revision)
+    origin = CopySource(source.path, source.version, source.size, revision)
     in_place = source.path == target.path
     if not (in_place or revision or client.is_aws):
         _refuse_alias(client, source, target.path, params)
@@ -242,7 +85,7 @@ def copy(client: Client, source: FileStat, target: WriteRequest, revision: str |
         raise os_error(errno.EEXIST, target.path)
     if in_place and not (revision or params or expect):
         return
-    params = _carried(client, found, params, in_place=in_place)
+    params = inherited_params(client, found, params, in_place=in_place)
     _rebuild(client, origin._replace(etag=found["ETag"]), found, target.path, params, expect)
 
 
@@ -265,7 +108,7 @@ def _seconds(moment: Any) -> float:
     return parse_to_aware_datetime(moment).timestamp()
 
 
-def _part_sizes(client: Client, source: Source, params: Params) -> list[int]:
+def _part_sizes(client: Client, source: CopySource, params: Params) -> list[int]:
     """The ETag of an object made of parts depends on their sizes, and ends in their number."""
     count = source.etag.strip('"').rpartition("-")[2]
     numbers = range(1, int(count) + 1) if count.isdecimal() and len(count) <= 5 else ()
@@ -296,11 +139,11 @@ def set_metadata(client: Client, path: str, changes: Params, options: Params) ->
     params = parse_params({**(options.get("copy_kwargs") or {}), **options})
     if (found := head(client, path, params)) is None:
         raise not_found(path)
-    params = _carried(client, found, params, in_place=True)
+    params = inherited_params(client, found, params, in_place=True)
     # S3 keeps the names in lower case.
     merged = {**found["Metadata"], **{name.lower(): value for name, value in changes.items()}}
     params["Metadata"] = {name: value for name, value in merged.items() if value is not None}
-    old = Source(path, found["ETag"], found["ContentLength"])
+    old = CopySource(path, found["ETag"], found["ContentLength"])
     try:
         expect = old.etag if old.size > SINGLE_COPY_BYTES else None
         _rebuild(client, old, found, path, params, expect)
@@ -309,7 +152,7 @@ def set_metadata(client: Client, path: str, changes: Params, options: Params) ->
 
 
 def _rebuild(
-    client: Client, source: Source, found: Params, path: str, params: Params, expect: str | None
+    client: Client, source: CopySource, found: Params, path: str, params: Params, expect: str | None
 ) -> None:
     """Make `path` a copy of `source`, which `found` describes, with exactly these parameters."""
     at_once = expect is None and source.size <= SINGLE_COPY_BYTES and not source.part_sizes
@@ -325,13 +168,13 @@ def _rebuild(
 
 
 def _copy_at_once(
-    client: Client, source: Source, path: str, params: Params, old_tags: str | None = None
+    client: Client, source: CopySource, path: str, params: Params, old_tags: str | None = None
 ) -> None:
     """The store should copy the source's tags, `old_tags`, unless `params` has others."""
     if "Tagging" in params:
         params = {"TaggingDirective": "REPLACE", **params}
     try:
-        with client.overlaps.refused(path):
+        with client.overlaps.guarding(path):
             shared = source.params(params)
             reply = client.retry.call(lambda: client.call("CopyObject", path, shared, source.size))
     except OSError as error:

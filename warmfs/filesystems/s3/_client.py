@@ -16,7 +16,7 @@ from warmfs.errors import TransientError
 from warmfs.filesystems.s3 import _replies, _wire
 from warmfs.filesystems.s3._credentials import use_keys
 from warmfs.filesystems.s3._errors import EXPIRED, NO_BUCKET, RefusalError
-from warmfs.filesystems.s3._minio import Overlaps
+from warmfs.filesystems.s3._minio import OverlapGuard
 from warmfs.filesystems.s3._objects import split
 from warmfs.filesystems.s3._options import Options, Params
 from warmfs.filesystems.s3._patterns import may_be_elsewhere
@@ -70,7 +70,7 @@ class Client:
         self._client, self._keys = session.client, session.keys
         self.url, self.is_aws = session.url, session.is_aws
         self.equal_parts = options.fixed_upload_size or _wire.host_of(self.url).endswith(_R2_HOST)
-        self.overlaps = Overlaps(self._call_with_retries)
+        self.overlaps = OverlapGuard(self._call_with_retries)
         self.transport = session.open_transport()
         self.sends_crc = session.setting("request_checksum_calculation") != "when_required"
         """Cleared once the store has refused a CRC. Uploads then carry an MD5."""

@@ -61,7 +61,7 @@ class _Directory:
             listed.set()
 
 
-class Overlaps:
+class OverlapGuard:
     def __init__(self, call: Callable[..., Any]) -> None:
         """`call(operation, path, **params)` runs one of S3's operations, with retries."""
         self._call = call
@@ -76,7 +76,7 @@ class Overlaps:
             self.is_minio = True
 
     @contextmanager
-    def refused(self, path: str) -> Iterator[None]:
+    def guarding(self, path: str) -> Iterator[None]:
         """Put this around the request that publishes `path`."""
         checked = self.is_minio
         if checked:

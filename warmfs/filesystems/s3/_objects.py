@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from warmfs._util.checksums import CRCS
+from warmfs.errors import os_error
 from warmfs.plugins import Checksum, FileStat
 from warmfs.plugins._http import parse_date
 
@@ -42,6 +43,12 @@ def split(path: str) -> tuple[str, str]:
         return match[1], match[2]
     bucket, _, key = path.partition("/")
     return bucket, key
+
+
+def require_key(path: str) -> None:
+    """Raise `IsADirectoryError` if `path` names a bucket, or the top directory."""
+    if not split(path)[1]:
+        raise os_error(errno.EISDIR, path)
 
 
 def quoted(etag: str) -> str:

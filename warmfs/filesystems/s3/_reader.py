@@ -55,11 +55,11 @@ class Reader:
 
     def read(self, request: ReadRequest, sink: Sink) -> None:
         try:
-            refusal = self._following(request.path, lambda: self._get(request, sink, True))
+            error_response = self._following(request.path, lambda: self._get(request, sink, True))
         except _UnsizedError:
-            refusal = self._get(request, sink, False)
-        if refusal is not None:
-            raise self._error(refusal, request.path)
+            error_response = self._get(request, sink, False)
+        if error_response is not None:
+            raise self._error(error_response, request.path)
 
     def _as_stored(self, path: str, send: Callable[[bool], R]) -> R:
         """Call `send(accepts_gzip)` until a reply is of the stored bytes.

@@ -4,9 +4,9 @@ import errno
 import hashlib
 import itertools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmfs._util.checksums import CRCS
 from warmfs._util.pool import Pool
@@ -19,17 +19,14 @@ from warmfs.filesystems.s3._objects import (
     decode_crc,
     encode_crc,
     from_write,
-    quoted,
-    split,
-    version_of,
 )
-from warmfs.filesystems.s3._options import CUSTOMER_KEY_PARAMS, Params
+from warmfs.filesystems.s3._options import Params
+from warmfs.filesystems.s3._source import CopySource, is_source_gone
 from warmfs.filesystems.s3._tags import report_loss, restore_tags
 from warmfs.filesystems.s3._wire import Pieces, content_md5
 from warmfs.plugins import FileStat
 from warmfs.plugins._parts import (
     BUFFER_SIZE,
-    MAX_PART_BYTES,
     MAX_PARTS,
     Part,
     PartWriter,
@@ -37,9 +34,6 @@ from warmfs.plugins._parts import (
 )
 from warmfs.plugins._shield import shielded
 
-COPY_PART_BYTES = 256 * 1024 * 1024
-# Leaves most of the 10,000 part numbers for what is appended.
-_COPY_PARTS = 1000
 # How many appends by others may land between a lost reply and its check. Each takes 12 of the
 # 2,048 bytes that an object's metadata may have.
 _HISTORY = 32
@@ -47,55 +41,9 @@ _HISTORY = 32
 _pool = Pool("warmfs-s3-copy", 16, inner=True)
 
 
-class Source(NamedTuple):
-    """One version of an object to copy from."""
-
-    path: str
-    etag: str
-    size: int
-    revision: str | None = None
-    part_sizes: Sequence[int] = ()
-    """The parts to copy it in, if they matter."""
-
-    def params(self, shared: Mapping[str, Any]) -> Params:
-        """Unless told otherwise, the source has the same customer key as the target."""
-        bucket, key = split(self.path)
-        name = {"Bucket": bucket, "Key": key}
-        if self.revision:
-            name["VersionId"] = self.revision
-        keys = {f"CopySource{n}": shared[n] for n in CUSTOMER_KEY_PARAMS if n in shared}
-        if "CopySourceSSECustomerKey" in shared:
-            keys = {}
-        # The caller's own conditions on the source have been checked against this version.
-        shared = {n: v for n, v in shared.items() if not n.startswith("CopySourceIf")}
-        return {**keys, **shared, "CopySource": name, "CopySourceIfMatch": self.etag}
-
-    def head(self, client: Client, shared: Mapping[str, Any], **params: Any) -> Params:
-        """botocore's description of this version. Raises `FileChangedError` if it is gone."""
-        given = {**client.options.params, **shared}
-        # The source may have a customer key and an owner of its own.
-        names = {f"CopySource{name}": name for name in CUSTOMER_KEY_PARAMS}
-        names["ExpectedSourceBucketOwner"] = "ExpectedBucketOwner"
-        own = {name: given[of_source] for of_source, name in names.items() if of_source in given}
-        if self.revision:
-            params["VersionId"] = self.revision
-        found = head(client, self.path, {**shared, **own}, **params)
-        if not found or quoted(self.etag) not in (
-            quoted(found["ETag"]),
-            version_of(found["ETag"], found["ContentLength"]),
-        ):
-            raise changed(self.path)
-        return found
-
-
 def history(found: Params | None) -> list[str]:
     """The marks of the latest conditional writes that built this object."""
     return list(found.get("Metadata", {}).get(WRITES, "").split()) if found else []
-
-
-def is_source_gone(error: OSError) -> bool:
-    refusal = RefusalError.behind(error)
-    return refusal.status == 412 or refusal.code in ("NoSuchKey", "NoSuchVersion")
 
 
 def _etag_of_parts(etags: Sequence[str]) -> str | None:
@@ -125,7 +73,7 @@ class S3Upload:
         params: Params,
         expect: str | None = None,
         *,
-        base: Source | None = None,
+        base: CopySource | None = None,
         may_repeat: bool = False,
         old_tags: str | None = None,
     ) -> None:
@@ -313,8 +261,8 @@ class S3Upload:
             self._client.sends_crc = False
         return reply
 
-    def _copy(self, source: Source) -> None:
-        bounds = _part_bounds(source)
+    def _copy(self, source: CopySource) -> None:
+        bounds = source.part_bounds()
         shared = source.params(self._params)
 
         def copy(job: tuple[int, tuple[int, int]]) -> tuple[Params, int]:
@@ -377,7 +325,7 @@ class S3Upload:
                 raise
 
         try:
-            with self._client.overlaps.refused(self._path):
+            with self._client.overlaps.guarding(self._path):
                 self._record(self._client.retry.call(attempt), size)
         except OSError as error:
             refusal = RefusalError.behind(error)
@@ -440,13 +388,3 @@ class S3Writer(PartWriter):
         None before, and if the reply was lost and another write has followed.
         """
         return self._s3_upload.result
-
-
-def _part_bounds(source: Source) -> list[int]:
-    """Where each copied part starts, and where the last one ends."""
-    if source.part_sizes:
-        return [0, *itertools.accumulate(source.part_sizes)]
-    size = source.size
-    count = max(min(-(-size // COPY_PART_BYTES), _COPY_PARTS), -(-size // MAX_PART_BYTES))
-    # Equal but for the last, as some stores demand.
-    return [*range(0, size, -(-size // count)), size]

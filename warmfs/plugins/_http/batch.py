@@ -14,9 +14,10 @@ from warmfs._util.extension import transport_problem
 from warmfs._util.urls import public_url
 from warmfs.plugins._backend import FileStat, ReadRequest
 from warmfs.plugins._http.connection import Connection
+from warmfs.plugins._http.headers import header_lines
 from warmfs.plugins._http.pool import Slot, connections
 from warmfs.plugins._http.reply import Response, check_range, parse_head
-from warmfs.plugins._http.transport import Transport, header_lines
+from warmfs.plugins._http.transport import Transport
 
 Describe = Callable[[Response, int], FileStat]
 PlainGet = tuple[str, Mapping[str, str], Describe]

@@ -16,7 +16,7 @@ from warmfs.plugins._direct import DirectSink
 from warmfs.plugins._http.connection import Connection
 from warmfs.plugins._http.liveness import LivenessProbe
 from warmfs.plugins._http.reply import Response, parse_head
-from warmfs.plugins._retry import excuse
+from warmfs.plugins._retry import extend_deadline
 
 _STEP_SECONDS = 0.1
 # A step that takes longer has been held up by this process: it was suspended, or short of CPU.
@@ -121,10 +121,10 @@ class Exchange:
             if self._has_ended():
                 return
 
-    def excuse_progress(self) -> None:
+    def extend_deadline_by_progress(self) -> None:
         """After an attempt at an upload, keep the time in which it got on off the deadline."""
         if self._alive_at >= _SHORTEST_PROGRESS_SECONDS:
-            excuse(self._alive_at)
+            extend_deadline(self._alive_at)
 
     def _has_ended(self) -> bool:
         """Look at the last step. Returns whether the request has succeeded, or raises."""
@@ -149,7 +149,7 @@ class Exchange:
         elapsed, self._stepped_at = now - self._stepped_at, now
         self._clock += min(elapsed, _LONGEST_STEP_SECONDS)
         if elapsed > _LONGEST_STEP_SECONDS:
-            excuse(elapsed - _LONGEST_STEP_SECONDS)
+            extend_deadline(elapsed - _LONGEST_STEP_SECONDS)
         # The kernel holds megabytes of an upload, which can drain long after the last write.
         position = connection.travelled, _unsent(connection.socket) if self._uploads else b""
         # The body of an error is no progress: it could go on for ever.
@@ -158,7 +158,7 @@ class Exchange:
             self._heard_at = self._alive_at = self._clock
 
     def _ask(self, probe: LivenessProbe) -> None:
-        is_alive = probe.finds_life(self._heard_at, self._clock)
+        is_alive = probe.confirms_alive(self._heard_at, self._clock)
         # The wait for an answer is the store's time, however long it was.
         now = time.monotonic()
         self._clock += min(now - self._stepped_at, self._idle_timeout / 2)

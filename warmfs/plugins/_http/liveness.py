@@ -22,7 +22,7 @@ class LivenessProbe:
         self._probe = probe
         self._asked_at = 0.0
 
-    def finds_life(self, heard_at: float, now: float) -> bool:
+    def confirms_alive(self, heard_at: float, now: float) -> bool:
         """Probe, if that is due. `heard_at` is when a byte of the request itself last travelled."""
         if now - heard_at > self._work or now - max(heard_at, self._asked_at) < self._interval:
             return False

@@ -151,7 +151,7 @@ class ConnectionPool:
         if now > self._sweep_at:
             self._sweep(now)
 
-    def make_do_without(self, slot: Slot) -> bool:
+    def lower_bound(self, slot: Slot) -> bool:
         """Lower the bound, since there were no descriptors for this slot, and drop the slot.
 
         Returns whether the caller can try again, with a slot that another request gives up.

@@ -1,32 +1,38 @@
-"""Requests and ranged reads, and the errors that they end in."""
+"""The client that backends call. It finds a connection for each request, and runs it there."""
 
 import errno
 import logging
-import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple, cast
 
 from warmfs._observing.counting import RequestCounter
 from warmfs._util.checksums import Bytes
-from warmfs._util.extension import transport_problem
 from warmfs._util.memo import Memo
 from warmfs._util.urls import public_url
 from warmfs.errors import TransientError, changed
 from warmfs.plugins._backend import FileStat, ReadRequest, Sink
-from warmfs.plugins._direct import DirectSink
+from warmfs.plugins._http.bodies import deliver_range, read_reply
 from warmfs.plugins._http.connection import Route
 from warmfs.plugins._http.exchange import Consumer, Exchange, TransferError, UnwantedError
+from warmfs.plugins._http.failures import (
+    CURL_OUT_OF_MEMORY,
+    CURL_UNTRUSTED,
+    descriptor_shortage,
+    out_of_memory,
+    refused_by_proxy,
+    transfer_failure,
+)
+from warmfs.plugins._http.headers import header_lines
 from warmfs.plugins._http.liveness import LivenessProbe
 from warmfs.plugins._http.pool import Slot, connections
 from warmfs.plugins._http.proxies import find_proxy
-from warmfs.plugins._http.reply import Layout, Response, check_range
+from warmfs.plugins._http.reply import Response, check_range
 from warmfs.plugins._http.trust import Trust, find_trust
-from warmfs.plugins._retry import excuse
+from warmfs.plugins._retry import extend_deadline
 
 Body = bytes | Sequence[Bytes]
 Reader = Callable[[Response, Iterator[bytes]], bool | None]
@@ -35,24 +41,8 @@ Reader = Callable[[Response, Iterator[bytes]], bool | None]
 _log = logging.getLogger("warmfs.requests")
 
 _LONGEST_IDLE_SECONDS = 30.0
-# The explanation in an error's body comes first. The rest is not downloaded.
-_MAX_ERROR_BODY = 64 * 1024
-# The longest replies are pages of listings: 1,000 objects with 8 KiB of metadata each.
-_MAX_BODY = 64 * 1024 * 1024
-# Reading this much of a file this large is slow enough on the fallback to deserve a warning.
-_LARGE_RANGE, _LARGE_FILE = 1024 * 1024, 32 * 1024 * 1024
 
 _ORIGIN = re.compile(r"https?://[^/?#]+")
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-
-_CURL_OUT_OF_MEMORY = 27
-_CURL_UNTRUSTED = 60
-# Failures that lie in the configuration, by libcurl's code: protocol, URL, missing feature,
-# memory, argument, client certificate, cipher, server certificate, CA file, issuer, and a demand
-# for a client certificate.
-_CURL_PERMANENT = {1, 3, 4, _CURL_OUT_OF_MEMORY, 43, 58, 59, _CURL_UNTRUSTED, 77, 83, 98}
-
-_fallback_warnings = ["warmfs reads large files more slowly without its C extension: {}"]
 
 
 class _Request(NamedTuple):
@@ -117,7 +107,7 @@ class Transport:
         else:
             pieces = (body,) if isinstance(body, bytes) else tuple(body)
         request = _Request(method, url, headers, pieces, deadline, work)
-        return cast(Response, self._run(request, partial(_read_reply, url)))
+        return cast(Response, self._run(request, partial(read_reply, url)))
 
     def stream(
         self, url: str, headers: Mapping[str, str], reader: Reader, *, deadline: float
@@ -126,7 +116,7 @@ class Transport:
 
         def consume(exchange: Exchange, head: Response) -> Response | None:
             if head.status != 200:
-                return _read_reply(url, exchange, head)
+                return read_reply(url, exchange, head)
             reader(head, iter(exchange.next_chunk, b""))
             return None
 
@@ -162,11 +152,11 @@ class Transport:
                     return None
                 exchange.watch(sink)
             if head.status in (200, 206, 416):
-                _deliver(exchange, request, check_range(request, head, describe, stat), sink)
+                deliver_range(exchange, request, check_range(request, head, describe, stat), sink)
                 return None
             if head.status in (404, 412) and request.version is not None:
                 raise changed(request.path)
-            return _read_reply(url, exchange, head)
+            return read_reply(url, exchange, head)
 
         headers = {"Range": f"bytes={request.start}-{request.stop - 1}", **headers}
         fresh = request.fresh_connection
@@ -189,7 +179,7 @@ class Transport:
                 try:
                     connection = slot.connect(route, request.fresh)
                 except MemoryError:
-                    _make_do_without(slot, _shortage() or _out_of_memory())
+                    _lower_bound_or_raise(slot, descriptor_shortage() or out_of_memory())
                     continue
                 if on_cancel:
                     on_cancel(connection.wake)
@@ -197,13 +187,13 @@ class Transport:
             except TransferError as error:
                 if error.code and not error.sent:
                     # libcurl has many ways to report a lack of descriptors, and none names it.
-                    shortage = _shortage()
-                    if slot and (shortage or error.code == _CURL_OUT_OF_MEMORY):
-                        _make_do_without(slot, shortage or _out_of_memory())
+                    shortage = descriptor_shortage()
+                    if slot and (shortage or error.code == CURL_OUT_OF_MEMORY):
+                        _lower_bound_or_raise(slot, shortage or out_of_memory())
                         continue
-                    if error.code == _CURL_UNTRUSTED and self._trust_next(route):
+                    if error.code == CURL_UNTRUSTED and self._trust_next(route):
                         continue
-                raise _failure(error, request) from None
+                raise transfer_failure(error, request.method, request.url) from None
             finally:
                 try:
                     if on_cancel:
@@ -225,7 +215,7 @@ class Transport:
         try:
             head = exchange.begin(method, url.encode("ascii"), header_lines(headers), body)
             if head.status == 407:
-                raise _refused_by_proxy(407, request)
+                raise refused_by_proxy(407, method, url)
             if self._obey_retry_after and head.transient and (pause := head.retry_after):
                 raise TransientError(
                     f"HTTP {head.status}: the server asks for a pause of {pause} s: "
@@ -237,7 +227,7 @@ class Transport:
             return consume(exchange, head)
         finally:
             if body is not None:
-                exchange.excuse_progress()
+                exchange.extend_deadline_by_progress()
             if _log.isEnabledFor(logging.DEBUG):
                 _log.debug(
                     "%s %s %s: %s in %.1f ms",
@@ -292,132 +282,10 @@ def _wait_for_slot(route: Route, sink: Sink | None) -> Slot:
 
     started = time.monotonic()
     slot = connections.wait(route, keep_waiting)
-    excuse(time.monotonic() - started)
+    extend_deadline(time.monotonic() - started)
     return slot
 
 
-def _deliver(exchange: Exchange, request: ReadRequest, layout: Layout, sink: Sink) -> None:
-    stat, skip, size, missing, exact = layout
-    if size >= _LARGE_RANGE and stat.size >= _LARGE_FILE and _fallback_warnings:
-        _warn_of_fallback()
-    sink.begin(stat)
-    target = getattr(sink, "target", None)
-    if target is not None and exact and request.start + size <= target.stop:
-        exchange.fill(cast(DirectSink, sink), target, request.start)
-        size = 0
-    offset = request.start
-    while size and (chunk := exchange.next_chunk()):
-        wanted = chunk if exact else memoryview(chunk)[skip : skip + size]
-        skip = max(0, skip - len(chunk))
-        if not wanted:
-            continue
-        if target is None:
-            sink.write(wanted)
-        elif target.closed:
-            return
-        else:
-            target.write(offset, wanted)
-            cast(DirectSink, sink).received(len(wanted))
-        offset, size = offset + len(wanted), size - len(wanted)
-    if size or missing:
-        raise TransientError(f"the store sent only part of a range of {request.path!r}")
-
-
-def _warn_of_fallback() -> None:
-    try:
-        message = _fallback_warnings.pop()  # Only one thread gets it.
-    except IndexError:
-        return
-    if problem := transport_problem():
-        warnings.warn(message.format(problem), RuntimeWarning, stacklevel=1)
-
-
-def _read_reply(url: str, exchange: Exchange, head: Response) -> Response:
-    is_error = head.status >= 300
-    limit, chunks, size = _MAX_ERROR_BODY if is_error else _MAX_BODY, [], 0
-    try:
-        while size <= limit and (chunk := exchange.next_chunk()):
-            chunks.append(chunk)
-            size += len(chunk)
-    except TransferError:
-        if not head.transient:
-            raise
-    if head.transient:
-        # Not the body: servers quote the request in it, upload ids included.
-        raise head.error(public_url(url))
-    if size > limit and not is_error:
-        raise OSError(
-            errno.EMSGSIZE, f"the reply is longer than {limit >> 20} MiB", public_url(url)
-        )
-    return Response(head.status, head.headers, b"".join(chunks)[:limit])
-
-
-def header_lines(headers: Mapping[str, str]) -> bytes:
-    """The lines for `Connection.start`."""
-    values = "".join(headers.values())
-    if "\n" in values or "\r" in values or "\0" in values:
-        name = next(name for name, value in headers.items() if {"\n", "\r", "\0"} & set(value))
-        raise ValueError(f"the value of the HTTP header {name!r} holds a line break")
-    lines = [
-        f"{name}: {value}\0" if (value := headers[name]).strip() else f"{name};\0"
-        for name in _names_to_send(*headers)
-    ]
-    # A name without a value removes a header that libcurl would add.
-    return f"Expect:\0{''.join(lines)}".encode()
-
-
-@lru_cache(maxsize=256)
-def _names_to_send(*names: str) -> list[str]:
-    for name in names:
-        if not _HEADER_NAME.fullmatch(name):
-            raise ValueError(f"{name!r} cannot be the name of an HTTP header")
-    return [name for name in names if name.lower() != "expect"]
-
-
-def _shortage() -> OSError | None:
-    """The error, if the process cannot open the few descriptors that a new connection needs."""
-    opened: list[int] = []
-    try:
-        for _ in range(3):
-            opened += os.pipe()
-    except OSError as error:
-        advice = "no descriptor is left for a connection; raise `ulimit -n`, or close some files"
-        return OSError(error.errno, f"{error.strerror}: {advice}")
-    finally:
-        for descriptor in opened:
-            os.close(descriptor)
-    return None
-
-
-def _out_of_memory() -> OSError:
-    return OSError(errno.ENOMEM, "there is no memory or no descriptor left for a connection")
-
-
-def _make_do_without(slot: Slot, shortage: OSError) -> None:
-    if not connections.make_do_without(slot):
+def _lower_bound_or_raise(slot: Slot, shortage: OSError) -> None:
+    if not connections.lower_bound(slot):
         raise shortage from None
-
-
-def _failure(error: TransferError, request: _Request) -> OSError:
-    if 400 <= error.proxy_status < 500 and error.proxy_status not in (408, 429):
-        return _refused_by_proxy(error.proxy_status, request)
-    if str(error).startswith("Unsupported proxy"):  # It goes on to quote the password.
-        return OSError(errno.EINVAL, "the proxy's URL is malformed, or of an unknown kind")
-    message = f"{request.method} {public_url(request.url)}: {error}"
-    if error.code == _CURL_UNTRUSTED:
-        message += (
-            "; to trust a private authority, set REQUESTS_CA_BUNDLE to its certificate, "
-            "or for S3 AWS_CA_BUNDLE"
-        )
-    if error.code in _CURL_PERMANENT:
-        return OSError(errno.EIO, message)
-    failure = TransientError(message)
-    failure.sent = error.sent
-    return failure
-
-
-def _refused_by_proxy(status: int, request: _Request) -> OSError:
-    """Not a `PermissionError`, which would mean that the store has refused."""
-    advice = "; put a user name and password in its URL" if status == 407 else ""
-    message = f"{request.method} {public_url(request.url)}: the proxy refused with HTTP {status}"
-    return OSError(errno.EIO, f"{message}{advice}, or name the host in NO_PROXY")
