@@ -1,11 +1,11 @@
-"""What a backend must do, and what it may.
+"""The backend interface: its operations, and the requests and results that they exchange.
 
-A backend is small and synchronous. Retries, caching, globbing and recursion are written once,
-above it.
+A backend is small and synchronous. Retries, caching, globbing and recursion are written once, above
+it.
 
-Paths carry no scheme and are data: no character in one is special except "/". Errors are
-`OSError` subclasses. `FileNotFoundError` means that the store said so, `PermissionError` that it
-refused, and `TransientError` that another attempt may succeed. No error holds a secret.
+Paths carry no scheme and are data: no character in one is special except "/". Errors are `OSError`
+subclasses. `FileNotFoundError` means that the store said so, `PermissionError` that it refused, and
+`TransientError` that another attempt may succeed. No error holds a secret.
 """
 
 import enum
@@ -18,11 +18,16 @@ from warmfs.plugins._retry import Retry
 
 
 class Capability(enum.Flag):
-    """What a backend offers beyond `stat`, `list` and `read`, and from `LOCAL` on, its traits."""
+    """What a backend offers beyond `stat`, `list` and `read`.
+
+    The members before `LOCAL` declare optional operations. The others describe how the store
+    behaves.
+    """
 
     NONE = 0
+    """Only `stat`, `list` and `read`."""
     WRITE = enum.auto()
-    """`open_writer` in the modes "overwrite" and "create", `writer_class`, and `delete`."""
+    """The backend has `writer_class`, `delete`, and `open_writer` for "overwrite" and "create"."""
     APPEND = enum.auto()
     """`open_writer` honours the mode "append"."""
     CONDITIONAL_WRITE = enum.auto()
@@ -32,17 +37,26 @@ class Capability(enum.Flag):
     directory is any prefix of a name, or a marker. Needs `make_directory` and
     `remove_directory` when combined with WRITE."""
     MARKERS = enum.auto()
-    """`make_directory` and `remove_directory`, in a store whose directories are not real."""
+    """`make_directory` and `remove_directory` work, though directories are not real.
+
+    An empty directory is then stored as a marker: an object that stands for it.
+    """
     RECURSIVE_LIST = enum.auto()
     """`list` honours `recursive`."""
     REVISIONS = enum.auto()
     """`stat`, `read` and `delete` honour `revision`, and `split_revision` parses one."""
     COPY = enum.auto()
+    """`copy` copies a file inside the store."""
     RENAME = enum.auto()
+    """`rename` moves a file or a directory atomically."""
     DELETE_MANY = enum.auto()
+    """`delete_many` removes files in batches."""
     MEMORY_REGION = enum.auto()
+    """`map_region` maps a file into memory."""
     SIGN = enum.auto()
+    """`sign` makes signed URLs."""
     METADATA = enum.auto()
+    """`set_metadata` changes a file's user metadata."""
     LOCAL = enum.auto()
     """Calls are as cheap as system calls, so every open checks the file's version."""
     BUCKETS = enum.auto()
@@ -65,7 +79,9 @@ class Checksum(NamedTuple):
     """The store's checksum of a whole file, over the bytes that `read` returns."""
 
     algorithm: Literal["crc32c", "crc32", "crc64nvme"]
+    """The kind of CRC."""
     value: int
+    """The CRC, as an unsigned integer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,15 +89,25 @@ class FileStat:
     """One version of a file, or a directory."""
 
     path: str
-    """A directory's path has no "/" added to it."""
+    """The path, without a scheme. A directory's path has no "/" added to it."""
     size: int = 0
+    """The length in bytes."""
     version: str = ""
-    """Opaque, and compared only for equality. Two contents of one path never share a version."""
+    """Names this content, as an ETag or a generation does.
+
+    It is compared only for equality. Two contents of one path must never share a version.
+    """
     mtime_ns: int | None = None
+    """The time of the last change, in nanoseconds since the epoch, if it is known."""
     is_dir: bool = False
+    """True for a directory or a bucket."""
     is_link: bool = False
-    """A symbolic link. The other fields describe its target; recursion does not enter it."""
+    """True for a symbolic link.
+
+    The other fields describe its target, and recursion does not enter it.
+    """
     checksum: Checksum | None = None
+    """The store's checksum of the file, if it has one."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """More keys for fsspec's `info`. They stay the same while the file does. Values are JSON
     types or datetimes."""
@@ -91,49 +117,58 @@ class FileStat:
 
 @dataclass(frozen=True, slots=True)
 class ListRequest:
-    """One page of the entries under the directory `path`."""
+    """Asks for one page of the entries under a directory."""
 
     path: str
+    """The directory to list."""
     prefix: str = ""
     """Only entries whose name below `path` starts with this are wanted. Others may be returned."""
     recursive: bool = False
-    """Every file and marker at any depth, instead of the children alone."""
+    """List every file and marker at any depth, instead of the children alone."""
     token: str | None = None
-    """`next_token` of the page before."""
+    """The `next_token` of the previous page, or None for the first page."""
     limit: int | None = None
     """A hint that this many entries are enough."""
     _after: str = field(default="", repr=False)
-    """Start after this path. Only for a backend that `_lists_in_order`, as are the next two."""
+    """Start after this path. This and the next two are set only if `_lists_in_order` is true."""
     _until: str = field(default="", repr=False)
     """A hint that no path after this one is wanted."""
     _needs: Literal["all", "versions", "names"] = field(default="all", repr=False)
-    """What will be looked at. "versions" is with sizes and checksums, and "names" with `is_dir`."""
+    """Which fields the caller will use.
+
+    "names" means paths and `is_dir`. "versions" adds versions, sizes and checksums.
+    """
 
 
 class Page(NamedTuple):
-    """Entries in any order. A page may be short or empty; only the last has no `next_token`."""
+    """One page of a listing."""
 
     entries: Sequence[FileStat]
+    """The entries, in any order. Any page may be short or empty."""
     next_token: str | None = None
+    """What to pass as `ListRequest.token` for the next page. None on the last page."""
 
 
 @dataclass(frozen=True, slots=True)
 class ReadRequest:
-    """The bytes from `start` up to `stop`, where 0 <= start < stop."""
+    """Asks for a range of a file, where `0 <= start < stop`."""
 
     path: str
+    """The file to read."""
     start: int
+    """The offset of the first byte."""
     stop: int
+    """The offset after the last byte. It may lie beyond the file's end."""
     version: str | None = None
     """The version to read. None means the current one, so that a first read doubles as a stat."""
     revision: str | None = None
-    """The store's own name for a kept version that the user asked for."""
+    """The store's own name for a stored version, if the user has asked for one."""
     fresh_connection: bool = False
-    """Another request for these bytes has stalled, so kept connections are suspect."""
+    """Use a new connection, because another request for these bytes has stalled."""
 
 
 class Sink(Protocol):
-    """Where a read delivers. Let any exception from it pass through `read` unchanged."""
+    """Receives the bytes of a read. Let any exception from it pass through `read` unchanged."""
 
     def begin(self, stat: FileStat) -> None:
         """Say which version follows. Call this once, before any `write`."""
@@ -152,9 +187,10 @@ class Sink(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class WriteRequest:
-    """A new version of `path`. Its conditions are checked atomically, at `commit`."""
+    """Asks for a new version of a file. Its conditions are checked atomically, at `commit`."""
 
     path: str
+    """The file to write."""
     mode: Literal["overwrite", "create", "append"] = "overwrite"
     """If the file exists, "create" fails with `FileExistsError`. "append" creates a missing
     file, and loses nothing when writers race."""
@@ -168,14 +204,19 @@ class WriteRequest:
 
 
 class Writer:
-    """Builds one new version out of sight. Used by one thread at a time, never across a fork.
+    """Builds a new version of a file, which nobody sees until `commit`.
 
-    A writer repeats its own requests, through the backend's `retry`, since only it knows which
-    are safe to repeat. It has no finaliser: warmfs calls `abort` on one that was dropped.
+    One thread uses it at a time, and never across a fork.
+
+    A writer repeats its own requests, through the backend's `retry`, since only it knows which are
+    safe to repeat. It has no finaliser: warmfs calls `abort` on one that was dropped.
     """
 
     def write(self, data: memoryview) -> None:
-        """Take all of `data`, which the caller may change afterwards. Memory stays bounded."""
+        """Take all of `data`, using a bounded amount of memory.
+
+        The caller may change `data` once this returns.
+        """
         raise NotImplementedError
 
     def commit(self) -> None:
@@ -183,18 +224,21 @@ class Writer:
         raise NotImplementedError
 
     def abort(self) -> None:
-        """Leave the old content in place and nothing behind. Safe to call at any point."""
+        """Keep the old content, and remove any unfinished data. Safe to call at any point."""
         raise NotImplementedError
 
 
 class _ReadBatch(Protocol):
-    """Many reads of first bytes, run together on one thread. Each is tried once, and plainly."""
+    """Reads the first bytes of many files on one thread, with no retries or redirects."""
 
     def add(self, request: ReadRequest) -> bool:
-        """Start one, from offset 0 and of any version. False if that cannot be done at once."""
+        """Start a read of the current version from offset 0.
+
+        Returns False if it cannot start at once.
+        """
 
     def collect(self) -> list[tuple[ReadRequest, FileStat | None, bytes]]:
-        """Wait up to 0.1 s, and return those that have ended. At any trouble the stat is None."""
+        """Wait up to 0.1 s, and return the reads that have ended. A failed one has no stat."""
 
     def wake(self) -> None:
         """Make `collect` return soon. Any thread may call this."""
@@ -212,14 +256,15 @@ class Backend:
     """
 
     capabilities: ClassVar[Capability] = Capability.NONE
+    """The optional operations that the backend has, and how its store behaves."""
     writer_class: ClassVar[type[Writer] | None] = None
-    """What `open_writer` returns, so that it can be checked at registration."""
+    """The class that `open_writer` returns, so that it can be checked at registration."""
     root: ClassVar[str] = ""
     """The path of the top directory: "" or "/"."""
     _has_folders: ClassVar[bool] = False
     """Some buckets keep empty directories that only `_has_directory` and `_list_folders` find."""
     _has_moves: ClassVar[bool] = False
-    """`_move` is worth trying."""
+    """The backend implements `_move`."""
     _has_os_paths: ClassVar[bool] = False
     """Paths are the operating system's own, so `os` functions understand them."""
     _files_hide_directories: ClassVar[bool] = False
@@ -230,10 +275,11 @@ class Backend:
     """If set, a write is refused with this message."""
 
     retry: Retry = Retry()
-    """Set by warmfs after construction. No request should stay silent beyond its `deadline`.
+    """The retry policy, which warmfs sets after construction.
 
-    warmfs itself repeats every operation that raises `TransientError`, except those of a
-    `Writer`.
+    No request should stay idle for longer than its `deadline`.
+
+    warmfs itself repeats every operation that raises `TransientError`, except those of a `Writer`.
     """
 
     def _open_batch(self) -> _ReadBatch | None:
@@ -245,19 +291,26 @@ class Backend:
         return None
 
     def endpoint(self) -> str:
-        """Names the store. A write through one instance invalidates all that share its name."""
+        """A name for the store.
+
+        A write through one instance invalidates the caches of all instances that give the same
+        name.
+        """
         return ""
 
     def identity(self) -> str | None:
-        """Names the credentials, alike in every process. Only equal identities share bytes.
+        """A name for the credentials, which must be the same in every process.
 
-        It may hold secrets: warmfs keeps only a hash. None stands for all the storage options.
+        Only backends with equal identities share cached bytes.
+
+        It may hold secrets, since warmfs keeps only a hash. If it is None, warmfs derives one from
+        all the storage options.
         """
         return None
 
     @classmethod
     def normalize(cls, path: str) -> str:
-        """The one spelling of `path`, without a trailing "/". Does no I/O."""
+        """Return the canonical form of `path`, without a trailing "/". Does no I/O."""
         return path.strip("/")
 
     @classmethod
@@ -274,11 +327,14 @@ class Backend:
         return path, None
 
     def stat(self, path: str, revision: str | None = None) -> FileStat:
-        """Describe the file, real directory or bucket at `path`. Needs no right to list."""
+        """Describe the file, real directory or bucket at `path`.
+
+        This should work without the permission to list.
+        """
         raise NotImplementedError
 
     def list(self, request: ListRequest) -> Page:
-        """Return one page.
+        """Return one page of a listing.
 
         With real directories, a missing path is `FileNotFoundError` and a file is
         `NotADirectoryError`. Without them both give no entries, and the marker "a/b/" is the
@@ -295,7 +351,7 @@ class Backend:
         raise NotImplementedError
 
     def open_writer(self, request: WriteRequest) -> Writer:
-        """Start a write. Nothing shows until the writer commits."""
+        """Start a write. Nothing is visible until the writer commits."""
         raise self._unsupported("writing")
 
     def delete(self, path: str, revision: str | None = None) -> None:
@@ -303,7 +359,10 @@ class Backend:
         raise self._unsupported("deleting")
 
     def delete_many(self, paths: Sequence[str]) -> Mapping[str, OSError]:
-        """Remove up to 100 files, and return the error of each that remains. Missing is fine."""
+        """Remove up to 100 files, and return the error for each that remains, by path.
+
+        A missing file is not an error.
+        """
         raise self._unsupported("deleting in batches")
 
     def make_directory(self, path: str, options: Mapping[str, Any]) -> None:
@@ -337,7 +396,7 @@ class Backend:
         raise self._unsupported("memory regions")
 
     def sign(self, path: str, seconds: int, options: Mapping[str, Any]) -> str:
-        """A URL that gives access to the file for that long, without credentials."""
+        """Return a URL that gives access to the file for `seconds`, without credentials."""
         raise self._unsupported("signed URLs")
 
     def set_metadata(

@@ -8,11 +8,11 @@ from warmfs.plugins._backend import Sink
 
 
 class DirectSink(Sink, Protocol):
-    """A sink that has all of these members. A wrapper passes them all through, or offers none."""
+    """A sink with a buffer to fill. A wrapper must forward all of these members, or none."""
 
     @property
     def target(self) -> Target | None:
-        """Read after `begin`. If there is one, the body goes there, and `write` is not called.
+        """The buffer for the body, available after `begin`. If there is one, `write` is not called.
 
         It must have reached `request.start`, and must extend to the end of the range or the file.
         Closing it ends the read quietly.

@@ -16,7 +16,7 @@ def all_entries(fetch: Callable[[str | None], Page], path: str) -> Iterator[File
 
 
 def all_pages(fetch: Callable[[str | None], Page], path: str) -> Iterator[Page]:
-    """`fetch` is called with None, and then with each next token."""
+    """Yield each page. `fetch` is called with None, and then with each next token."""
     token: str | None = None
     seen: Counter[str] = Counter()
     while True:

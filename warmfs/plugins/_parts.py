@@ -17,14 +17,15 @@ from warmfs.plugins._backend import Writer
 
 _log = logging.getLogger("warmfs.write")
 
-# Parts are made of these. At least S3's and GCS's 5 MiB, and a multiple of GCS's 256 KiB.
+# A part is one or more buffers of this size. It exceeds the smallest part that S3 and GCS take, 5
+# MiB, and is a multiple of 256 KiB, as GCS requires.
 BUFFER_SIZE = 8 * 1024 * 1024
 # Buffers that one writer may hold. At 100 MB/s a connection and 30 ms a reply, 17 parts in flight
 # fill a 10 Gb/s link, and the caller needs others to write into.
 _WINDOW = 20
 # Buffers that all writers together may hold before each is cut back to two parts.
 _SHARED_WINDOW = 32
-# A file up to this size stays on the heap: touching a huge page costs more than it does.
+# A file up to this size stays on the heap, which is cheaper than faulting in a huge page for it.
 _TINY = 256 * 1024
 # Copies keep the GIL, and other threads get their turn between steps of this size. Releasing it for
 # each write would cost up to 5 ms beside a busy thread, where a step takes 0.1 ms.
@@ -32,7 +33,8 @@ _COPY_STEP = 1024 * 1024
 
 MAX_PARTS = 10_000
 MAX_PART_BYTES = 5 * 1024**3
-# Parts double this often: 10,000 then hold 9 TiB, and the first 12 GiB use the smallest.
+# The part size doubles after this many parts, and then at this interval. So 10,000 parts hold 9
+# TiB, while the first 12 GiB use the smallest size.
 _FIRST_DOUBLING = 1500
 _DOUBLE_EVERY = 850
 
@@ -42,23 +44,28 @@ _pool = Pool("warmfs-upload", 32, inner=True)
 
 
 class Part(NamedTuple):
-    """Consecutive bytes of the file. `pieces` are valid only during the call that gets them."""
+    """Consecutive bytes of the file that is being written."""
 
     number: int
-    """From 1."""
+    """Its position among the parts, counted from 1."""
     offset: int
+    """Where it starts in the file."""
     size: int
+    """Its length in bytes."""
     pieces: Sequence[memoryview]
-    """None crosses a multiple of 8 MiB."""
+    """Its bytes, which are valid only during the call that is given the part.
+
+    No piece crosses a multiple of 8 MiB in the file.
+    """
     crc: int
-    """By the writer's `checksum`, or 0 if it has none."""
+    """Its CRC by the writer's `checksum` algorithm, or 0 if the writer has none."""
 
 
 EMPTY_PART = Part(1, 0, 0, [], 0)
 
 
 class Upload(Protocol):
-    """A store's side of one write. Each method does its own retries.
+    """The requests of one write, which a backend supplies. Each method does its own retries.
 
     The calls are either `put` alone, or `begin`, `put_part` for each part, and `complete`.
     """
@@ -70,7 +77,10 @@ class Upload(Protocol):
         """Start an upload in parts. Return False if they must come one at a time, in order."""
 
     def put_part(self, part: Part) -> str:
-        """Send one part, on a worker thread, and return its receipt. No part is empty."""
+        """Send one part, which is never empty. This runs on a worker thread.
+
+        Return a receipt for `complete`, such as the part's ETag.
+        """
 
     def complete(self, receipts: Sequence[str], size: int, crc: int) -> None:
         """Publish the parts. `size` and `crc` describe the whole file."""
@@ -109,7 +119,7 @@ def _make_part(number: int, offset: int, pieces: Sequence[memoryview], crc: Crc)
 
 
 class _AllWriters:
-    """Knows the buffers of all writers. One that is freed leaves by itself."""
+    """The buffers of all writers, held weakly, so that a freed one stops being counted."""
 
     def __init__(self) -> None:
         self._after_fork()
@@ -123,7 +133,7 @@ _all_writers = _AllWriters()
 
 
 class _PendingPart:
-    """A part on its way."""
+    """A part that has been handed to a worker thread."""
 
     __slots__ = ("buffers", "ended", "task")
 
@@ -163,6 +173,10 @@ class PartWriter(Writer):
         self._failure: BaseException | None = None
 
     def write(self, data: memoryview) -> None:
+        """Buffer `data`, and start sending each part that is full.
+
+        Waits if too many are in flight.
+        """
         self._check()
         self._writing = True
         if self._tiny is not None and len(self._tiny) + len(data) <= _TINY:
@@ -175,6 +189,7 @@ class PartWriter(Writer):
         self._writing = False
 
     def commit(self) -> None:
+        """Send what is left, wait for all parts, and publish the file."""
         self._check()
         self._writing = True
         if not self._begun:
@@ -192,6 +207,7 @@ class PartWriter(Writer):
         self._release()
 
     def abort(self) -> None:
+        """Wait for the parts in flight, and then cancel the upload."""
         self._failure = self._failure or ValueError("the write was aborted")
         # A part that lands after the cancellation would stay behind, and be billed.
         for task in [part.task for part in self._parts if not part.task.cancel()]:
@@ -211,8 +227,9 @@ class PartWriter(Writer):
             raise ValueError("an earlier call did not complete, so the write can only be aborted")
 
     def _fill(self, data: memoryview) -> None:
-        # The caller cannot change a `bytes`, so one is sent from where it is, if that does not keep
-        # much else alive. It still takes a buffer, untouched, so that the windows count it.
+        # The caller cannot change a `bytes`, so it is sent without a copy, unless `data` is a small
+        # view that would keep a much larger object alive. It still takes a buffer, which stays
+        # untouched, so that it counts towards the limits on buffers.
         whole = len(data.obj) if type(data.obj) is bytes else 0
         may_borrow = _TINY <= whole <= 2 * len(data)
         while data:
@@ -240,9 +257,8 @@ class PartWriter(Writer):
             return self._free.pop()
         memory = mmap.mmap(-1, BUFFER_SIZE, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
-            memory.madvise(
-                mmap.MADV_HUGEPAGE
-            )  # Faulting in small pages is slower than the network.
+            # Faulting in small pages is slower than the network.
+            memory.madvise(mmap.MADV_HUGEPAGE)
         _all_writers.buffers.add(weakref.ref(memory, _all_writers.buffers.discard))
         self._owned.append(memory)
         return memoryview(memory)

@@ -15,11 +15,17 @@ from warmfs.plugins.abi import PluginMetadata, Versions
 
 @dataclass(frozen=True)
 class Plugin:
-    """Backends by URL scheme. A scheme is lower-case letters and digits."""
+    """A set of backends, and the URL schemes that they serve."""
 
     metadata: PluginMetadata
+    """The plugin's name and version, and who made it."""
     schemes: Mapping[str, type[Backend]]
+    """The backend class for each scheme.
+
+    A scheme is a lower-case letter, followed by lower-case letters and digits.
+    """
     versions: Versions = field(default_factory=Versions)
+    """The interface versions that the plugin was written against."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +35,7 @@ class Registration:
     plugin: Plugin
     backend: type[Backend]
     capabilities: Capability
-    """Those to rely on: what the backend declares, less what another API number leaves absent."""
+    """The declared capabilities, less any whose operations an unknown API number leaves out."""
 
     @property
     def schemes(self) -> list[str]:
@@ -37,7 +43,7 @@ class Registration:
         return [name for name, backend in self.plugin.schemes.items() if backend is self.backend]
 
     def options_from_url(self, path: str) -> Mapping[str, Any]:
-        """An earlier plugin may have a method of that name for a purpose of its own."""
+        """Call the backend's method, unless the plugin is older and may mean something else."""
         _, api = self.plugin.versions.filesystem
         return self.backend.options_from_url(path) if api >= 2 else {}
 
@@ -124,6 +130,7 @@ def _compare_versions(plugin: Plugin) -> dict[str, str]:
 
 
 def _effective(plugin: Plugin, backend: type[Backend], other_apis: Mapping[str, str]) -> Capability:
+    """The capabilities to rely on. Raises `PluginError` if a declared one lacks its operations."""
     name, declared = backend.__name__, backend.capabilities
     if not isinstance(declared, Capability):
         raise _refusal(plugin, f"{name}.capabilities is not a Capability")
@@ -160,6 +167,7 @@ def _absent_from_writer(writer: object) -> list[str]:
 
 
 def _absent(subclass: type, base: type, operations: tuple[str, ...]) -> Iterator[str]:
+    """The operations that `subclass` does not implement itself."""
     for name in operations:
         inherited = inspect.getattr_static(subclass, name) is inspect.getattr_static(base, name)
         if inherited or not callable(getattr(subclass, name)):

@@ -35,8 +35,8 @@ __all__ = [
 
 _log = logging.getLogger("warmfs.plugins")
 
-# Built-in plugins for schemes that were free in the first release. A plugin from elsewhere may have
-# served one since, and keeps it without `replace`.
+# These built-in plugins give way to any other. Their schemes were free in the first release, so a
+# third-party plugin may serve one, and it keeps that scheme without `replace`.
 _YIELDING = frozenset(f"warmfs.filesystems.{name}:plugin" for name in ("azure", "hf", "http"))
 
 Watcher = Callable[[str, bool], None]
@@ -49,12 +49,15 @@ class PluginStatus:
     source: str
     """Its entry point's target, its file, or "" if it was registered as an object."""
     schemes: tuple[str, ...]
-    """Those it serves now. After a failure, the names of its entry points."""
+    """The schemes that it serves now. If it failed to load, the names of its entry points."""
     metadata: PluginMetadata | None = None
+    """What the plugin says of itself, or None if it failed to load."""
     versions: Versions | None = None
+    """The interface versions that it was written against, or None if it failed to load."""
     capabilities: Mapping[str, Capability] = field(default_factory=dict)
-    """By scheme."""
+    """The capabilities of the backend for each of its schemes."""
     error: str | None = None
+    """Why it failed to load, or None."""
 
 
 class _Record(NamedTuple):
@@ -70,7 +73,7 @@ class _State(NamedTuple):
     table: Mapping[str, Registration] = {}
     """Derived from `records`: the last one with a scheme serves it. Yielding ones are first."""
     loaded: frozenset[str] = frozenset()
-    """Targets of entry points that are done with, so that a removed plugin stays removed."""
+    """The entry point targets that have been loaded. None is loaded again after `unregister`."""
 
 
 def _installed() -> Iterable["EntryPoint"]:
@@ -81,6 +84,8 @@ def _installed() -> Iterable["EntryPoint"]:
 
 
 class Registry:
+    """The registered plugins. `discover` returns the entry points of the installed ones."""
+
     def __init__(self, discover: Callable[[], Iterable["EntryPoint"]] = _installed) -> None:
         self._discover = discover
         self._found: list[EntryPoint] | None = None
@@ -218,6 +223,7 @@ class Registry:
 
 
 def _with(state: _State, record: _Record, replace: bool) -> _State:
+    """The state with `record` added. Raises `PluginError` if one of its schemes is taken."""
     if record.source in _YIELDING and not replace:
         return state._replace(records=(record, *state.records))
     yielding = [known.plugin for known in state.records if known.source in _YIELDING]

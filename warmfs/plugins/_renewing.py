@@ -38,11 +38,12 @@ class _Held(NamedTuple):
 
 
 class RenewingToken(Generic[T]):
-    """Holds what `fetch` returns: a token of any type, and when it expires by `clock`.
+    """A token that is fetched on first use, and renewed shortly before it expires.
 
-    `fetch` is told whether the store has rejected the last token, and raises `OSError` if it fails.
-    While the old token is good, a failure is only logged. `name` is for messages. Threads, signal
-    handlers and forked children can all use one instance.
+    `fetch` returns a token of any type, and the time by `clock` at which it expires. Its argument
+    says whether the store has rejected the last token. It raises `OSError` if it fails, which is
+    only logged while the old token is still good. `name` is for messages. Threads, signal handlers
+    and forked children can all use one instance.
     """
 
     def __init__(
@@ -76,9 +77,11 @@ class RenewingToken(Generic[T]):
 
     def _renew(self, old: _Held, timeout: float, rejected: bool) -> T:
         task = Task(partial(self._replace, old, rejected))
-        if not is_reentered():  # A finaliser may have interrupted the very renewal.
+        # A re-entered call may be a finaliser on the renewing thread, so it cannot wait for that.
+        if not is_reentered():
             task = self._renewals.setdefault(id(old), task)
-        # A task runs only once. Every waiter starts it, in case the first was interrupted before.
+        # Every waiter starts the task, in case an interrupt stopped the first from doing so. It
+        # still runs only once.
         if sys.is_finalizing() or not start_thread("warmfs-token", task.run):
             task.run()
         if not task.wait(max(_TIMEOUTS_PER_RENEWAL * timeout, _SHORTEST_WAIT_SECONDS)):

@@ -21,6 +21,8 @@ _LONGEST_OVERRUN_SECONDS = 1.0
 
 
 class _Extension(threading.local):
+    """The total by which this thread's deadlines have been extended. `Retry` watches it grow."""
+
     seconds = 0.0
 
 
@@ -28,7 +30,7 @@ _extension = _Extension()
 
 
 def extend_deadline(seconds: float) -> None:
-    """Keep time that has just passed, and was no fault of the store's, off this thread's deadline.
+    """Extend this thread's retry deadline by time that was lost through no fault of the store.
 
     That is time spent sending a body, waiting for a free connection, or suspended.
     """
@@ -44,9 +46,13 @@ class Retry:
     """
 
     deadline: float = 60.0
+    """The seconds after which `call` gives up."""
     on_retry: Callable[[TransientError], None] = lambda error: None
+    """Is called with the error before each pause."""
     clock: Callable[[], float] = time.monotonic
+    """Returns the time in seconds. Tests can replace it."""
     sleep: Callable[[float], None] = time.sleep
+    """Pauses for some seconds. Tests can replace it."""
 
     def _pause(self, failures: int) -> float:
         """Seconds to wait after the given number of failures in a row."""
@@ -80,12 +86,15 @@ class Retry:
 
 
 def may_have_landed(error: TransientError) -> bool:
-    """False for a request that was never sent, or that the store turned away unread."""
+    """Whether the failed request may have taken effect.
+
+    It has not if it was never sent, or if the store turned it away with a 429.
+    """
     return error.sent and error.status != 429
 
 
 def repeat(retry: Retry, send: Callable[[], T]) -> tuple[T, bool]:
-    """As `retry.call(send)`, and whether an earlier attempt may have taken effect.
+    """Return `retry.call(send)`, and whether an attempt that failed may have taken effect.
 
     If a reply was lost, the answer to the next attempt may be caused by the first: a create finds
     that its file exists, and a delete that it is gone.

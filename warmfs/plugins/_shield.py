@@ -18,8 +18,8 @@ T = TypeVar("T")
 def shielded(job: Callable[[], T], timeout: float | None = None) -> T:
     """Return `job()`, computed on a thread that handles no signals.
 
-    An interrupt reaches the caller at once, and the job runs on to its end. So it does after
-    `timeout` seconds, when the caller gets a `TransientError`.
+    An interrupt reaches the caller at once, while the job runs on to its end. After `timeout`
+    seconds the caller gets a `TransientError`, and the job runs on in that case too.
     """
     task = Task(job)
     if timeout is None:

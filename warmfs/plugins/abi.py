@@ -12,17 +12,28 @@ __all__ = ["CURRENT", "PluginMetadata", "Version", "Versions"]
 
 
 class Version(NamedTuple):
+    """The two numbers of one group of operations."""
+
     abi: int
+    """Rises with an incompatible change."""
     api: int
+    """Rises when an operation is added."""
 
 
 class Versions(NamedTuple):
-    """What a plugin was written against. The defaults never change, so silence means the first."""
+    """The version of each group of operations that a plugin was written against.
+
+    The defaults never change, so a group that is left out means its first version.
+    """
 
     filesystem: Version = Version(abi=1, api=1)
+    """Every operation of a `Backend` that is in no other group."""
     reader: Version = Version(abi=1, api=1)
+    """`Backend.read` and `Sink`."""
     writer: Version = Version(abi=1, api=1)
+    """`Backend.open_writer`, `Backend.delete` and `Writer`."""
     memory_region: Version = Version(abi=1, api=1)
+    """`Backend.map_region`."""
 
 
 CURRENT = Versions(filesystem=Version(abi=1, api=2))
@@ -34,6 +45,10 @@ class PluginMetadata:
     """Who made a plugin. It plays no part in compatibility."""
 
     name: str
+    """The name by which messages and `unregister` refer to the plugin."""
     version: str
+    """The plugin's own release number."""
     author: str = ""
+    """Who maintains the plugin."""
     bug_reports: str = ""
+    """Where to report a fault. It is quoted when the plugin is refused."""

@@ -1,4 +1,4 @@
-"""What a fast backend for a remote store is made of. docs/plugins.md shows how the parts fit.
+"""Building blocks for a backend for a remote store. docs/plugins.md shows how they fit together.
 
 It is a module of its own because it loads libcurl, which a plugin may have no use for.
 """

@@ -25,13 +25,13 @@ from warmfs.plugins.toolkit import RenewingToken
 _SCOPE = "https://storage.azure.com/.default"
 _SIGNATURE_SECONDS = 3600
 CLOCK_SKEW_SECONDS = 900
-"""What the service allows a request that is signed with the key itself."""
+"""How early a signature starts. The service allows the same skew with an account key."""
 
 _SECRETS = ("connection_string", "credential", "account_key", "sas_token", "client_id")
 _FROM_ENVIRONMENT = (
     "connection_string", "account_key", "sas_token", "client_id", "client_secret", "tenant_id",
 )  # fmt: skip
-# What tells azure-identity's default credential whom to be.
+# The variables that choose the identity of azure-identity's default credential.
 _PRINCIPAL_VARIABLES = (
     "AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_CONFIG_DIR",
     "AZURE_FEDERATED_TOKEN_FILE", "AZURE_TENANT_ID", "AZURE_TOKEN_CREDENTIALS", "AZURE_USERNAME",
@@ -39,7 +39,7 @@ _PRINCIPAL_VARIABLES = (
 
 
 class Grant(NamedTuple):
-    """What a request carries to be let in."""
+    """A request's credentials: a shared access signature for its query, or a bearer token."""
 
     query: str = ""
     bearer: str = ""
@@ -55,7 +55,7 @@ class Account:
         given = _with_environment({k: v for k, v in options.items() if v not in (None, "")})
         self.url, self.name, self._credential = _locate(given)
         self.identity: str | None = None
-        """None for a credential that is an object, of which nothing can be known."""
+        """None if the user gave a credential object, whose identity cannot be known."""
         self._loop: tuple[int, asyncio.AbstractEventLoop] | None = None
         if self._credential is None and "client_id" in given:
             self._use_service_principal(given)
@@ -128,7 +128,7 @@ class Account:
         return Grant(bearer=token.token), token.expires_on
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """One for each process, since a credential's connections stay with the first."""
+        """This process's event loop. It is kept, since a credential's connections belong to it."""
         if self._loop is None or self._loop[0] != os.getpid():
             self._loop = os.getpid(), asyncio.new_event_loop()
         return self._loop[1]
@@ -151,7 +151,10 @@ _ROTATING = (AzureNamedKeyCredential, AzureSasCredential)
 
 
 def _with_environment(given: dict[str, Any]) -> dict[str, Any]:
-    """What the caller says comes first, and one account's secret never goes to another."""
+    """Add options from the environment.
+
+    The caller's own take precedence, and one account's secret is never used for another.
+    """
     found = {
         name: value
         for name in ("account_name", *_FROM_ENVIRONMENT)

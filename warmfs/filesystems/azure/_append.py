@@ -30,7 +30,11 @@ _MAX_APPEND_BLOCK = 100 * 1024 * 1024
 
 
 class AppendWriter(Writer):
-    """Holds the bytes on the local disk, since a rival's commit discards those sent before."""
+    """Appends to a blob.
+
+    The bytes wait on the local disk, since another writer's commit discards the blocks that were
+    sent before it, and they then have to be sent again.
+    """
 
     def __init__(self, client: Client, request: WriteRequest) -> None:
         attribute_headers(request.options)  # A bad option fails now, and not at the close.
@@ -71,7 +75,10 @@ class AppendWriter(Writer):
             raise TransientError(f"another write to {request.path!r} came in between") from None
 
     def _to_block_blob(self, old: FileStat) -> None:
-        """The old blocks stay where they are. A blob that has none is sent again, once."""
+        """Commit the old blocks and the new ones.
+
+        If the old blocks cannot be reused, the blob's bytes are downloaded and sent again.
+        """
         try:
             version, sizes, ids = committed_blocks(self._client, old.path)
         except FileNotFoundError:
@@ -96,7 +103,7 @@ class AppendWriter(Writer):
             writer.abort()
 
     def _to_append_blob(self, old: FileStat) -> None:
-        """adlfs makes these. Only what fits in one block can be added whole or not at all."""
+        """Add to an append blob, as adlfs makes them. Only a single block is added atomically."""
         if self._size > _MAX_APPEND_BLOCK:
             raise UnsupportedError(f"{old.path!r} is an append blob: add at most 100 MiB at a time")
         client, data = self._client, b"".join(self._spooled())
@@ -120,7 +127,7 @@ class AppendWriter(Writer):
         return (os.pread(self._spool.fileno(), _STEP, at) for at in range(0, self._size, _STEP))
 
     def _stored(self, stat: FileStat, start: int, stop: int) -> Iterator[bytes]:
-        """Verified, since damage on the way here would be written back."""
+        """Download a range of the blob. It is verified, since any damage would be written back."""
         for at in range(start, min(stop, stat.size), _STEP):
             sink = _Collector()
             request = ReadRequest(stat.path, at, min(at + _STEP, stop), stat.version)

@@ -75,7 +75,7 @@ def listed(container: str, page: Element) -> Iterator[FileStat]:
 
 
 def _marks_folder(metadata: Mapping[str, str]) -> bool:
-    """The first is a directory of a hierarchical account, and adlfs has written the second."""
+    """Hierarchical accounts mark a directory with the first key, and adlfs with the second."""
     return any(metadata.get(key, "").lower() == "true" for key in ("hdi_isfolder", "is_directory"))
 
 

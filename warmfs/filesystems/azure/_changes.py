@@ -18,7 +18,8 @@ from warmfs.plugins.toolkit import Response, repeat
 if TYPE_CHECKING:
     from warmfs.filesystems.azure._account import Grant
 
-# The most that the service copies in one step. Its other way shows the target half written.
+# The most that the service copies synchronously. An asynchronous copy would show the target half
+# written.
 _MAX_COPY = 256 * 1024 * 1024
 _CONTAINER = {"restype": "container"}
 _SNAPSHOTS = {"x-ms-delete-snapshots": "include"}
@@ -26,7 +27,11 @@ _PART = re.compile(rb"(?i)content-id: *([0-9]+)\s+HTTP/1\.1 ([0-9]{3})")
 
 
 def delete(client: Client, path: str, revision: str | None) -> None:
-    """The look tells a directory's marker from a file, and keeps a retry off a later write."""
+    """Delete one blob.
+
+    It is looked up first, to tell a directory's marker from a file, and so that a retry cannot
+    delete a later write.
+    """
     headers = {} if revision else dict(_SNAPSHOTS)
     with suppress(PermissionError):  # Deleting needs no right to read.
         if (stat := look_up(client, path, revision)[0]).is_dir:
@@ -42,7 +47,7 @@ def delete(client: Client, path: str, revision: str | None) -> None:
 
 
 def delete_many(client: Client, paths: Sequence[str]) -> dict[str, OSError]:
-    """What a batch leaves goes one by one. Some accounts and signatures allow no batches."""
+    """Delete in batches, and the rest one by one. Some accounts and signatures allow no batches."""
     containers: dict[str, list[str]] = {}
     failures: dict[str, OSError] = {}
     for path in paths:
@@ -52,7 +57,8 @@ def delete_many(client: Client, paths: Sequence[str]) -> dict[str, OSError]:
         try:
             left = _delete_batch(client, container, names)
         except OSError as error:
-            # An impossible name will say so by itself. 500 is how Azurite refuses a batch.
+            # An invalid name is reported by its own delete below. Azurite refuses a batch with a
+            # 500.
             if error.errno != errno.EINVAL and getattr(error, "status", None) != 500:
                 raise
         for path in left:
@@ -65,7 +71,7 @@ def delete_many(client: Client, paths: Sequence[str]) -> dict[str, OSError]:
 
 def _delete_batch(client: Client, container: str, paths: list[str]) -> list[str]:
     boundary = f"batch_{os.urandom(16).hex()}"
-    # Other credentials may reach no further than the container.
+    # Only an account key is sure to allow a batch at the account's level.
     scope, query = ("", {}) if client.account.key else (container, _CONTAINER)
 
     def send(grant: "Grant", common: dict[str, str]) -> Response:

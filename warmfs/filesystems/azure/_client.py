@@ -31,6 +31,7 @@ _ERRNOS = {
 }
 
 
+# This backend uses public names alone, so it has its own copies of two of warmfs's helpers.
 def os_error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
@@ -44,7 +45,7 @@ def error_code(response: Response) -> str:
 
 
 class Client:
-    """Each call is one attempt, repeated only for a grant that the service has rejected."""
+    """Sends requests. Each is made once, or twice if the service has rejected its grant."""
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class Client:
 
     @property
     def idle_timeout(self) -> float:
-        """How long a request may be silent."""
+        """The seconds for which a request may be idle."""
         return min(self.retry.deadline, self._idle_timeout)
 
     def url(self, path: str, query: Query, grant: "Grant | None" = None) -> str:
@@ -103,7 +104,10 @@ class Client:
         return response
 
     def check(self, response: Response, path: str, *expected: int) -> Response:
-        """A proxy or a login page can answer 200 too, but not with the status that is expected."""
+        """Return the reply if it has exactly an expected status.
+
+        A proxy may answer 200 to anything.
+        """
         if response.status not in expected:
             raise self.error(response, path)
         return response

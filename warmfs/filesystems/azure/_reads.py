@@ -63,7 +63,8 @@ def list_page(client: Client, request: ListRequest) -> Page:
     except (KeyError, ValueError):
         raise client.error(reply, request.path) from None
     if key and request.recursive and not (request.token or request.prefix):
-        # Its own marker lies beside the prefix, and whoever deletes the tree must know of it.
+        # The directory's own marker does not start with the prefix, but a recursive delete must
+        # find it.
         with suppress(PermissionError):
             if (own := find(client, request.path)) and own.is_dir:
                 entries.append(own)
@@ -86,7 +87,7 @@ def read(client: Client, request: ReadRequest, sink: Sink, verify: bool = False)
 
 
 class _Steps:
-    """Makes one read of several."""
+    """A sink that joins consecutive reads into one, by passing on only the first `begin`."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self.write = sink, sink.write
@@ -103,7 +104,10 @@ class _Steps:
 
 
 def _get(client: Client, request: ReadRequest, sink: Sink, verify_up_to: int | None) -> None:
-    """Verifies the range of a blob of at most `verify_up_to` bytes, or with None of any blob."""
+    """Read one range, and check its MD5 if the blob has at most `verify_up_to` bytes.
+
+    None means to check a blob of any size, and -1 means never to check.
+    """
     path, headers = request.path, {}
     if request.version:
         headers["if-match"] = request.version
@@ -132,10 +136,8 @@ def _get(client: Client, request: ReadRequest, sink: Sink, verify_up_to: int | N
         size = int(total) if total.isdecimal() else 0
         stop = min(request.stop, size)
         asked = f"bytes {request.start}-{stop - 1}", str(stop - request.start)
-        if (
-            byte_range,
-            reply.headers.get("content-length"),
-        ) != asked or "content-md5" not in reply.headers:
+        sent = byte_range, reply.headers.get("content-length")
+        if sent != asked or "content-md5" not in reply.headers:
             if verify_up_to is None and reply.headers.get("content-length") != "0":
                 raise OSError(errno.EPROTO, "validate_content: no MD5 of the range came", path)
             return False

@@ -15,7 +15,7 @@ from warmfs.filesystems.azure._reads import find, md5
 from warmfs.plugins import WriteRequest
 from warmfs.plugins.toolkit import Part, Response, repeat
 
-# A blob's block ids must all be of one length. This is that of a UUID as text.
+# A blob's block ids must all have one length. This is the length of a UUID as text.
 _ID_BYTES = 36
 SHORTEST_ID = 12
 """Random ids of fewer bytes could collide."""

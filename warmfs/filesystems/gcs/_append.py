@@ -30,12 +30,14 @@ from warmfs.plugins._retry import may_have_landed
 
 _log = logging.getLogger("warmfs.gcs")
 
-# Appends that an object remembers: under 2 KiB of the 8 that its metadata may take.
+# How many appends an object's metadata records. They take under 2 KiB of the 8 KiB allowed.
 _LOG_LENGTH = 48
 _METADATA_BYTES = 8 * 1024
 
 
 class _Digest:
+    """A sink that keeps only the size and the CRC32C of what it is given."""
+
     wanted = True
     crc = size = 0
 
@@ -112,14 +114,15 @@ class AppendUpload:
         return base
 
     def _key(self, base: Resource | None) -> str | None:
-        """An append must not move the file to another encryption key unasked."""
+        """The KMS key for the new object: the user's choice, or else the one that it has now."""
         current = str((base or {}).get("kmsKeyName") or "").partition("/cryptoKeyVersions/")[0]
         return self._target.attributes.kms_key_name or current or None
 
     def _stage(self, base: Resource | None) -> ObjectUpload:
         fields = {"contentType": "application/octet-stream"}
         if base is not None and "storageClass" in base:
-            fields["storageClass"] = base["storageClass"]  # Sources must all have the same.
+            # The sources of a compose must all have the same storage class.
+            fields["storageClass"] = base["storageClass"]
         attributes = Attributes(fields, kms_key_name=self._key(base))
         return ObjectUpload(Target(self._client, self._temporary, attributes))
 
@@ -195,7 +198,8 @@ class AppendUpload:
             return True
         if any(entry.startswith(f"{_generation(base)}:") for entry in entries):
             return False
-        # Another tool has dropped the log, or it has moved on. The bytes are the best evidence.
+        # Another tool has removed the log, or later appends have pushed the entry out. So compare
+        # the bytes instead.
         start, digest = base["size"] if base else 0, _Digest()
         version = object_stat(self._target.path, now).version
         try:

@@ -24,11 +24,13 @@ def _anonymous() -> _Token:
 
 
 class Authorizer:
+    """Supplies the authorisation headers and the project. `seconds` is the timeout of a request."""
+
     def __init__(self, options: Options, clock: Callable[[], float] = time.time) -> None:
         self._options = options
         self._project = options.project
         self.credentials: Any = None
-        """google-auth's, once `headers` has been called."""
+        """google-auth's `Credentials`, once `headers` has been called."""
         principal = options.principal
         self._is_fixed = principal.kind in ("anonymous", "bearer")
         self._latest: Mapping[str, str] = {}
@@ -93,7 +95,8 @@ class Authorizer:
 
         try:
             with _google_auth.token_requests(self._options, seconds) as request:
-                # A signal handler's renewal may run beside this one, and load others meanwhile.
+                # A signal handler's renewal may replace `self.credentials` meanwhile, so read it
+                # only once.
                 if (credentials := self.credentials) is None:
                     credentials = _google_auth.load_credentials(self._options, request)
                     self.credentials = credentials

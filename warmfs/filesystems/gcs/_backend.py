@@ -47,6 +47,8 @@ _REVISION = re.compile(r"([^/]+/.+)(?:#|\?generation=)([0-9]+)", re.DOTALL)
 
 
 class GCSBackend(Backend):
+    """Google Cloud Storage. It takes gcsfs's options."""
+
     capabilities = (
         Capability.WRITE
         | Capability.APPEND

@@ -30,7 +30,8 @@ def make_bucket(client: Client, name: str, options: Mapping[str, Any]) -> None:
     if zone := rest.pop("placement", None):
         fields |= {"customPlacementConfig": {"dataLocations": [zone]}, "storageClass": "RAPID"}
     if rest.pop("enable_hierarchical_namespace", False) or zone:
-        uniform = {"uniformBucketLevelAccess": {"enabled": True}}  # Which the store requires.
+        # A hierarchical bucket must have uniform access.
+        uniform = {"uniformBucketLevelAccess": {"enabled": True}}
         fields["iamConfiguration"] = {**(fields["iamConfiguration"] or {}), **uniform}
         fields["hierarchicalNamespace"] = {"enabled": True}
     if fields["iamConfiguration"]:  # As in gcsfs: uniform access would refuse an ACL.

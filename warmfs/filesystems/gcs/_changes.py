@@ -23,7 +23,7 @@ from warmfs.plugins._retry import may_have_landed
 from warmfs.plugins.toolkit import repeat
 
 ABSENT = "0"
-"""The generation that an object has to a precondition when it does not exist."""
+"""In a precondition, the generation that means "the object does not exist"."""
 
 INHERITED = ("contentType", "metadata", *FIXED_KEYS.values())
 """The fields that a copy or an append keeps."""
@@ -33,11 +33,14 @@ _CLOCK_SLACK_SECONDS = 2.0
 
 
 class Observation(NamedTuple):
-    """An object as it is now, by the store's clock compared with when an operation began."""
+    """An object's current state, and whether it was created after an operation began."""
 
     resource: Resource | None
+    """None if there is no object."""
     maybe_since: bool = True
+    """It may have been created since, given how far the clocks can differ."""
     surely_since: bool = False
+    """It was certainly created since."""
 
     @property
     def generation(self) -> str:
@@ -50,7 +53,7 @@ class Observation(NamedTuple):
 
 
 def observe(client: Client, path: str, began: float) -> Observation:
-    """`began` is by `time.monotonic`."""
+    """Look the object up. `began` is when the operation began, by `time.monotonic`."""
     elapsed_before = time.monotonic() - began
     response = client.look_up(path)
     if response.status == 404:
@@ -74,7 +77,7 @@ def apply_once(
     is_done: Callable[[Observation], bool],
     generation: str | None = None,
 ) -> Response | None:
-    """Return the reply to `send`, or None if an attempt whose reply was lost turns out to count.
+    """Return the reply to `send`, or None if an attempt whose reply was lost has taken effect.
 
     `send` gets the generation to require and headers to add. After a failure the object is looked
     at first, and the next attempt may replace only what was seen. If someone else has surely

@@ -24,7 +24,8 @@ Query = Mapping[str, str | int | None]
 _NO_BUCKET = re.compile(rb"specified bucket does not exist|<Code>NoSuchBucket<")
 _XML_MESSAGE = re.compile(r"<(?:Code|Message|Details)>([^<]*)")
 _BAD_CHECKSUM = re.compile(r"BadDigest|crc32c.*(n.t|not) match", re.IGNORECASE | re.DOTALL)
-# Only the first has a reason of its own. The others come as "conditionNotMet".
+# The signs of an organisation policy in a 412. Only "orgPolicy" is a reason code. The other two are
+# messages that come under the reason "conditionNotMet".
 _POLICY = re.compile(rb"orgPolicy|violates constraint|public access prevention is enforced")
 
 
@@ -42,7 +43,7 @@ def is_missing_bucket(response: Response) -> bool:
 
 
 class Client:
-    """Each call is one attempt, repeated only for a token that the store has rejected."""
+    """Sends requests. Each is made once, or twice if the store has rejected its token."""
 
     def __init__(self, options: Options, retry: Callable[[], Retry]) -> None:
         self.options = options
@@ -57,6 +58,7 @@ class Client:
 
     @property
     def idle_timeout(self) -> float:
+        """The seconds for which a request may be idle."""
         return min(self._retry().deadline, self.options.requests_timeout, 30.0)
 
     def project(self, purpose: str) -> str:
@@ -164,7 +166,7 @@ class Client:
 
 
 def _plain(response: R) -> R:
-    """The reply under the status that says what it means."""
+    """The reply, with a misleading status replaced by the one that fits its error."""
     if response is None:
         return response
     if response.status == 400 and b"<Code>ExpiredToken<" in response.body:

@@ -17,14 +17,16 @@ from warmfs.plugins import FileStat
 from warmfs.plugins._http import Response
 from warmfs.plugins._retry import may_have_landed
 
-# Between locations or classes the store is silent while it moves bytes, and left to itself it may
-# be so for longer than a request waits. A multiple of 1 MiB.
+# The most that one call may copy, a multiple of 1 MiB. Between locations or storage classes, the
+# store sends nothing while it copies, and without a limit that could outlast the idle timeout.
 _STEP_BYTES = 256 * 1024 * 1024
 _MAX_EXPIRIES = 3
 _MAX_RESTARTS = 32
 
 
 class Copy:
+    """One copy of an object. `run` repeats `rewrite` until the store says that it is done."""
+
     def __init__(self, source: FileStat, revision: str | None, target: Target) -> None:
         self._source = source
         self._target = target
@@ -49,7 +51,8 @@ class Copy:
             client, target.path, self._step, self._is_done, target.generation
         ):
             if response.status == 404:
-                self._look_at_source()  # Or else it is the target's bucket that is missing.
+                # Raises if the source is gone. If not, the target's bucket is missing.
+                self._look_at_source()
             target.check(response)
             progress = client.resource(response, target.path)
             if progress.get("done") is True:
@@ -58,7 +61,7 @@ class Copy:
             self._token = self._next_token(progress)
 
     def _next_token(self, progress: Resource) -> str:
-        """Raises for a copy that would never end."""
+        """The token for the next call. Raises if the copy has stopped making progress."""
         path, retry, token = self._target.path, self._client.retry, progress.get("rewriteToken")
         if not is_text(token):
             raise not_acknowledged(self._client, path)

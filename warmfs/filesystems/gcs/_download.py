@@ -26,10 +26,12 @@ _JSON_ROOTS = ("storage", "download", "upload", "batch")
 
 
 class _NoGenerationError(Exception):
-    pass
+    """A download did not say which generation it is of, as happens with emulators."""
 
 
 class _Buffer:
+    """A sink that holds bytes back from `sink` until their version has been confirmed."""
+
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self.data = bytearray()
@@ -93,9 +95,8 @@ class Downloader:
         except _NoGenerationError:
             pass
         except TransientError as failure:
-            if (
-                failure.status == 500 and not self._has_xml
-            ):  # An emulator's answer to a strange URL.
+            # Some emulators answer 500 to a URL of the XML API.
+            if failure.status == 500 and not self._has_xml:
                 self._has_xml = False
             raise
         else:

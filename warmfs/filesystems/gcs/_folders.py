@@ -129,7 +129,7 @@ class Folders:
             return self._await(self._operation(response, source), source, target)
         if not in_doubt or response.status == 403:
             return False
-        # The refusal may be due to an earlier attempt, which has ended or is still running.
+        # The error may be due to an earlier attempt, which has ended or is still running.
         return self._await(None, source, target)
 
     def _operation(self, response: Response, path: str) -> Resource:
@@ -161,7 +161,10 @@ class Folders:
         return not operation.get("error")  # A rename that fails leaves everything as it was.
 
     def _poll(self, operation: Resource, path: str) -> Resource | None:
-        """None if the store does not say: the right to rename is not the right to ask."""
+        """The operation's state, or None if the store does not say.
+
+        Asking needs its own permission.
+        """
         client, name = self._client, operation["name"].rpartition("operations/")[2]
         route = f"{bucket_route(path)}/operations/{escape(name, path)}"
         response = client.retry.call(lambda: client.send("GET", route))

@@ -39,7 +39,7 @@ _ASSEMBLY_SECONDS_PER_PART = 0.1
 
 
 def send_intact(client: Client, path: str, send: Callable[[], Response]) -> Response:
-    """Send again, twice at most, what the store found damaged on arrival."""
+    """Call `send`, and up to twice more while the store says that the bytes arrived damaged."""
     for _ in range(3):
         response = send()
         if response.ok or not isinstance(client.error(response, path), ChecksumError):

@@ -28,7 +28,7 @@ _object_names: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary
 @dataclass(frozen=True)
 class Principal:
     kind: Kind
-    """Both "machine" and "cloud" are the metadata server, as a last resort and by request."""
+    """"machine" is the metadata server as a last resort, and "cloud" is the same by request."""
     value: Any = field(default=None, repr=False)
     """The access token, the parsed key file, the Credentials, or gcsfs's token cache."""
     ambient: bool = False
@@ -144,7 +144,10 @@ def _machine() -> str:
 
 
 def _federation_proof(info: Mapping[str, Any]) -> object:
-    """A federation file only says where to find the proof of identity."""
+    """What identifies the caller behind a federation file, or None for other credentials.
+
+    Such a file only says where to find the proof of identity.
+    """
     if isinstance(inner := info.get("source_credentials"), Mapping):
         return _federation_proof(inner)
     source = info.get("credential_source")
@@ -160,7 +163,7 @@ def _object_identity(credentials: Any) -> str:
     from google.oauth2 import credentials as user
     from google.oauth2 import service_account
 
-    # Exact types only: a subclass may refresh into anybody.
+    # Exact types only, since a subclass could refresh into any identity.
     kind = type(credentials)
     if kind is service_account.Credentials and isinstance(credentials.signer, crypt.RSASigner):
         # The address is public. A signature, which is deterministic, shows that the key is held.

@@ -15,7 +15,7 @@ def found_object(client: Client, response: Response, path: str) -> Resource:
 
 
 def acknowledged(client: Client, resource: object, path: str, name: str | None = None) -> Resource:
-    """What the store says that it has made, which by default is the object at `path`.
+    """Return `resource` if it describes what was to be made, by default the object at `path`.
 
     Anyone can answer 200, but only the store describes what was asked for.
     """

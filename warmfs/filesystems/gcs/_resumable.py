@@ -21,11 +21,14 @@ class SessionLostError(OSError):
     """The store has dropped a session."""
 
     maybe_published = False
-    """Its last request went unanswered."""
+    """True if the last request got no reply, and so may have completed the upload."""
 
 
 class Session:
-    """The store knows how far a session got, so it also knows whether a lost reply was a success.
+    """A resumable upload.
+
+    The store knows how far a session got, so it also knows whether a request whose reply was lost
+    has succeeded.
 
     That makes this the route for every write with a precondition, however small. It is also the
     only route that gives a large object an MD5.

@@ -29,11 +29,13 @@ def check_name(path: str) -> None:
 
 @dataclass(frozen=True)
 class Target:
+    """Where a write goes, what it sets, and its precondition."""
+
     client: Client
     path: str
     attributes: Attributes
     generation: str | None = None
-    """The one that must be current, if any."""
+    """The generation that the object must have, if any."""
 
     @property
     def route(self) -> str:

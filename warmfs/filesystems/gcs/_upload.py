@@ -116,7 +116,8 @@ class ObjectUpload:
             self._start(session.begin)
             self.result = session.finish(part.pieces, part.crc)
         except BaseException as error:
-            if not isinstance(error, TimeoutError):  # Or the caller would wait twice as long.
+            # After a timeout, a cancellation would make the caller wait as long again.
+            if not isinstance(error, TimeoutError):
                 with suppress(OSError):
                     self.cancel()
             raise
@@ -131,7 +132,7 @@ class ObjectUpload:
         return False
 
     def _start(self, begin: Callable[[], T]) -> T:
-        """An interrupt must not come between the store's reply and the note of the upload's id."""
+        """Run `begin` shielded, so that an interrupt cannot lose the id in the store's reply."""
         self._starting = task = Task(begin)
         start_shielded("warmfs-gcs-start", task)
         return task.result()

@@ -19,12 +19,15 @@ T = TypeVar("T")
 
 # How soon a running program notices a login.
 _TOKEN_SECONDS = 2.0
-# The answers are forgotten beyond this many. One listing may have more.
+# The cache of stats and listings is emptied when it grows beyond this. One listing may exceed it.
 _MAX_STATS = 100_000
 _UNKNOWN = FileStat("", is_dir=True)
 
 _commits: dict[tuple[str, str, str, str], str] = {}
-"""By endpoint, kind, repository and revision. All filesystems agree on it, and forks inherit it."""
+"""The pinned commits, by endpoint, kind, repository and revision.
+
+All filesystems in the process share them, and forked children inherit them.
+"""
 
 
 class _CommitCache(NamedTuple):
@@ -32,10 +35,12 @@ class _CommitCache(NamedTuple):
 
     stats: dict[tuple[str, str], FileStat | None]
     listings: dict[tuple[str, str, bool], list[FileStat]]
-    """Also by whether it is recursive. Its entries are in `stats` by the time that it is here."""
+    """The key also says whether it is recursive. Its entries are added to `stats` first."""
 
 
 class HubBackend(Backend):
+    """The files of Hugging Face repositories, each revision pinned to a commit until `refresh`."""
+
     capabilities = Capability.RECURSIVE_LIST | Capability.SNAPSHOT
 
     def __init__(
@@ -138,7 +143,11 @@ class HubBackend(Backend):
         return self._tokens.get(self.retry.deadline)
 
     def _for_this_token(self, stat: FileStat) -> FileStat:
-        """The identity is the first token. What a later one fetches must not be cached as its."""
+        """Give the stat a distinct version if the token has changed since the backend was built.
+
+        The cache's identity is the first token, so bytes that a later token fetches must not be
+        stored under the versions that the first one reads.
+        """
         if stat.is_dir or (token := self._token) == self._first_token:
             return stat
         digest = hashlib.sha256(token.encode()).hexdigest()[:32]

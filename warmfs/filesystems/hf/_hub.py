@@ -27,7 +27,7 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 class Hub:
-    """`seconds` bounds each request."""
+    """The Hub's API. In each method, `seconds` is the timeout of one request."""
 
     def __init__(self, endpoint: str | None, token: bool | str | None) -> None:
         self._api, self._token = HfApi(endpoint=endpoint and endpoint.rstrip("/")), token
@@ -109,7 +109,8 @@ class Hub:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             problem = f"{self.endpoint} did not answer as the Hub does ({error!r})"
             raise OSError(errno.EPROTO, problem, path) from None
-        except Exception as error:  # Its HTTP library, and so their types, differs by version.
+        # huggingface_hub's network errors have different types in different versions.
+        except Exception as error:
             raise TransientError(f"{self.endpoint}: {error}") from None
 
     def error(self, response: Response, where: HubPath) -> OSError:

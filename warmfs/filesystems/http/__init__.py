@@ -11,3 +11,4 @@ plugin = Plugin(
     {"http": HTTPBackend, "https": HTTPSBackend},
     abi.CURRENT,
 )
+"""The plugin that serves the schemes "http" and "https"."""

@@ -35,15 +35,19 @@ class Downloader:
         self._destinations: dict[str, Destination] = {}
         """Where each URL last led to a server that answers ranges."""
         self._resolving: dict[tuple[str, int], _Read] = {}
-        """By URL and process, the read that is following its redirects for all."""
+        """By URL and process, the read that is following the redirects while others wait for it."""
 
     def stat(
         self, url: str, headers: Mapping[str, str], path: str, deadline: float
     ) -> FileStat | Response:
-        """Describe the file, or return an error response. A signed URL allows GET, but not HEAD."""
+        """Describe the file, or return an error response.
+
+        This sends a GET, since a signed URL does not allow a HEAD.
+        """
         probe = _Probe()
         read = partial(self.read, url, headers, ReadRequest(path, 0, 1), probe, deadline)
-        # It may have to copy the whole file, which a signal handler might then wait for.
+        # Shielded, since it may download the whole file. A signal handler that interrupted the
+        # download and then read the same file would wait for ever.
         return shielded(read) or probe.stat
 
     def read(
@@ -82,7 +86,7 @@ class Downloader:
                 del self._resolving[key]
 
     def _still_works(self, destination: Destination, read: "_Read") -> bool:
-        """Read from where the URL led before. That may have expired, or its server may be gone."""
+        """Read from where the URL led before. Returns False if that has expired or has changed."""
         try:
             if read.follow(destination) is None:
                 return True
@@ -134,7 +138,7 @@ class _Read:
     known: FileStat | None
     was_answered: bool = False
     spool: Spool | None = None
-    """The copy that serves this read, until it has."""
+    """The temporary copy that will serve this read. It is reset if the range is delivered early."""
 
     def follow(self, destination: Destination) -> Response | None:
         for _ in range(_MAX_REDIRECTS + 1):

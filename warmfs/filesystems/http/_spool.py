@@ -40,7 +40,7 @@ class Spool:
 
     @property
     def is_broken(self) -> bool:
-        """Nothing will fill the rest. The thread that would is missing in a forked child."""
+        """Whether the download has failed, or belongs to the parent of this forked process."""
         return not self.is_complete and (self._failure is not None or self._pid != os.getpid())
 
     def fill(

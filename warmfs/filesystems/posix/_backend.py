@@ -28,7 +28,8 @@ from warmfs.plugins import (
     WriteRequest,
 )
 
-# Programs delete and move files that they themselves keep locked, so these wait only so long.
+# How long a delete or a rename waits for a lock. It then goes ahead without, since programs delete
+# and move files that they themselves keep locked.
 _LOCK_WAIT_SECONDS = 1.0
 # Write options that are meant for an object store are ignored, but for identity and encryption.
 _SENSITIVE = re.compile("crypt|kms|^sse|credential|token", re.IGNORECASE)
@@ -174,7 +175,10 @@ class PosixBackend(Backend):
 
 
 def _between_commits(paths: Sequence[str], change: Callable[[], None]) -> None:
-    """Call `change` outside the gap between a writer's check of one of the files and its rename."""
+    """Call `change` with the files locked, if they can be.
+
+    That keeps it from coming between a writer's check of one of them and that writer's rename.
+    """
     if not paths:
         change()
         return

@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 _LONGEST_POLL_SECONDS = 0.005
-# A fork may be waiting for this very call, if a signal handler has interrupted it.
+# How often to start again while a fork is under way. There is a limit because this call may come
+# from a signal handler that has interrupted the fork.
 _ATTEMPTS_DURING_FORK = 100
 
 
@@ -35,12 +36,13 @@ class StartAgain(Exception):
 
 
 _locks: set["FileLock"] = set()
-# One byte for each fork. Hooks that were written in Python would swallow a Ctrl-C.
+# These count forks by their length. The hooks that append to them are built-in methods, since hooks
+# written in Python would swallow a Ctrl-C.
 _forks_begun, _forks_ended = bytearray(), bytearray()
 
 
 def _close_inherited() -> None:
-    """Otherwise a forked child would hold a dead parent's locks."""
+    """Close the locks in a forked child, which would otherwise hold them after its parent died."""
     _forks_ended[:] = _forks_begun
     while _locks:
         _locks.pop().file.close()
@@ -79,7 +81,7 @@ class FileLock:
         raise StartAgain
 
     def acquire(self, path: str, flags: int, give_up: float, avoid_forks: bool) -> bool:
-        """False if nothing is at `path`."""
+        """Open and lock the file. Returns False if nothing is at `path`."""
         _locks.add(self)
         forks = len(_forks_ended)
         try:
@@ -101,7 +103,7 @@ class FileLock:
         raise StartAgain
 
     def release(self) -> None:
-        """May be called again."""
+        """Unlock and close the file. It is safe to call this again."""
         self._unlock()
         self._releasing = True
         with self._closing:
@@ -141,7 +143,8 @@ class FileLock:
             if self.descriptor < 0 or not os.path.samestat(os.fstat(self.descriptor), wanted):
                 return
             self._valid.clear()
-            # A holder on another thread may be in the middle of its change. The next poll will do.
+            # A holder on another thread may be in the middle of its change. In that case, leave the
+            # unlocking to the next poll.
             running = sys._current_frames().get(self._thread)
             if not (running and running.f_code is FileLock.change.__code__):
                 self._unlock()

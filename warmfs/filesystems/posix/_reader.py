@@ -18,12 +18,12 @@ from warmfs.plugins import FileStat, ReadRequest, Sink
 
 T = TypeVar("T")
 
-# Each piece costs an fstat. Pieces this small are still in the CPU's cache when the sink copies.
+# Each chunk costs an fstat. Chunks this small are still in the CPU's cache when the sink copies.
 _CHUNK_BYTES = 512 * 1024
 # Every read of a version with a digest hashes the whole file: about a millisecond at this size.
 _DIGEST_BYTES = 1024 * 1024
 
-# Another program may write without a pause.
+# How many writes in progress a stat waits for. Another program may never stop writing.
 _MAX_WRITES_AWAITED = 3
 
 # The size of a pipe, a device or the like. Were it 0, nobody would ask for bytes and be refused,
@@ -135,7 +135,7 @@ class Reader:
         self._ticks = ticks
 
     def stat(self, path: str) -> FileStat:
-        """Waits for a write in progress at most, and never for a tick."""
+        """Describe the file. This may wait for a write in progress, but never for a clock tick."""
         status, destination = os.lstat(path), None
         if stat.S_ISLNK(status.st_mode):
             status, destination = os.stat(path), os.readlink(path)
@@ -253,7 +253,7 @@ class Reader:
         require_unchanged(path, descriptor, status)
 
     def _may_be_half_written(self, status: os.stat_result) -> bool:
-        """During one write, a file grows page by page."""
+        """Whether the size may include part of a write, during which a file grows page by page."""
         whole_pages = status.st_size > 0 and status.st_size % mmap.PAGESIZE == 0
         return whole_pages and stat.S_ISREG(status.st_mode) and self._ticks.is_recent(status)
 

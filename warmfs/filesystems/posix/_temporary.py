@@ -51,8 +51,8 @@ def sync_directory(path: str) -> None:
 class Temporary:
     """A new file in `directory`. Where possible it has no name, so a kill leaves nothing.
 
-    It holds nothing until `open`. A name is noted before it is made and until it is gone, so
-    `discard` finds everything, wherever an interrupt has come.
+    Nothing is created until `open`. Its name is recorded before the file gets it, and until the
+    file has lost it, so `discard` can clean up after an interrupt at any point.
     """
 
     def __init__(self, directory: str, mode: int) -> None:
@@ -106,7 +106,7 @@ class Temporary:
         self._rename(path, old)
 
     def discard(self) -> None:
-        """May be called again."""
+        """Close the file, and remove its hidden name. It is safe to call this again."""
         self._file.close()
         if self._name and os.getpid() == self._owner:
             with suppress(OSError):
@@ -124,7 +124,8 @@ class Temporary:
             self._link_nameless(path)
 
     def _link_nameless(self, path: str) -> None:
-        # Python follows the link only when given a directory, which an absolute path ignores.
+        # `os.link` follows a symbolic link only if it is given a directory descriptor. Any will do,
+        # since it is ignored for an absolute path.
         os.link(f"/proc/self/fd/{self.descriptor}", path, src_dir_fd=self.descriptor)
 
     def _rename_if_free(self, path: str, directory: FileLock | None) -> None:

@@ -53,7 +53,7 @@ def tick_ns(changed_ns: int) -> int:
 
 
 class Ticks:
-    """Knows how long a stamp has yet to be distrusted.
+    """Works out how long a file could still change without its stamp changing.
 
     It takes no lock, so that a signal handler can use it. Its tables are simply emptied when they
     are full, since forgetting only makes a read wait longer.
@@ -95,7 +95,7 @@ class Ticks:
         return self._wall_ns() - status.st_ctime_ns < 5 * _SECOND_NS
 
     def note_frequent_changes(self, path: str) -> None:
-        """The file changed again during a wait, and may do so during every one."""
+        """Note that the file changed during a wait, so that a digest is preferred for a while."""
         if len(self._changing_until) > _MAX_REMEMBERED:
             self._changing_until.clear()
         self._changing_until[path] = self._steady_ns() + _FREQUENT_CHANGES_NS

@@ -31,7 +31,11 @@ def _require_writable(path: str) -> None:
 
 
 class PosixWriter(Writer):
-    """It holds nothing until its first write. Until then, an interrupt could make it get lost."""
+    """Writes a temporary file and renames it, or adds a small append in place.
+
+    It opens nothing until the first write, since an interrupt before then could leave nobody to
+    call `abort`.
+    """
 
     def __init__(self, request: WriteRequest, timeout: float) -> None:
         self._request = request
@@ -166,7 +170,10 @@ class PosixWriter(Writer):
 
     @staticmethod
     def _inspect(path: str) -> os.stat_result | None:
-        """A rename could replace anything, so refuse what a write in place could not change."""
+        """The file's status, or None if it is missing.
+
+        A rename could replace any file, so this refuses one that could not be written in place.
+        """
         with suppress(FileNotFoundError):
             status = os.stat(path)
             require_regular(path, status)

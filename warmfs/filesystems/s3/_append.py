@@ -25,7 +25,7 @@ from warmfs.plugins._parts import BUFFER_SIZE
 
 # Every part but the last must have this size, so a smaller object is appended to by download.
 _MIN_PART_BYTES = 5 * 1024 * 1024
-# Rivals take turns at an append, so the pause between tries stops growing early.
+# Competing appends succeed one after another, so the pause between attempts stops growing early.
 _MAX_APPEND_BACKOFF = 4
 
 
@@ -96,7 +96,8 @@ class Appender(Writer):
             if old.size and not by_copy:
                 first = self._download(old, 0)
             is_tagged, tags = has_tags(found, first or found), None
-            if is_tagged or not first:  # Only a GET is sure to say.
+            # A HEAD may not show that there are tags, so without a GET, ask for them.
+            if is_tagged or not first:
                 tags = tags_to_keep(client, path, None, self._params, is_tagged)
             upload = S3Upload(
                 client,

@@ -44,7 +44,7 @@ _LIKE_MD5 = re.compile(r'"[0-9a-f]{32}"')
 
 
 class S3Backend(Backend):
-    """Takes s3fs's options."""
+    """Amazon S3 and compatible stores. It takes s3fs's options."""
 
     capabilities = (
         Capability.WRITE
@@ -197,7 +197,8 @@ class S3Backend(Backend):
         place: Params = {}
         if region not in ("us-east-1", "aws-global"):
             place["CreateBucketConfiguration"] = {"LocationConstraint": region}
-        # Repeated here, and "already yours" is then the doing of an attempt whose reply was lost.
+        # The retries happen here, so "already yours" means that an attempt whose reply was lost has
+        # created the bucket.
         try:
             self.retry.call(lambda: self._client.call("CreateBucket", path, params, **place))
         except FileExistsError as error:

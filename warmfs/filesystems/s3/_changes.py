@@ -51,6 +51,7 @@ def put_marker(client: Client, path: str, params: Params) -> None:
 
 
 def _expectation(client: Client, request: WriteRequest, params: Params) -> str | None:
+    """The ETag that the object must have at the commit, `ABSENT`, or None for no condition."""
     if request.mode == "create":
         return ABSENT
     if request.if_version == EMPTY:

@@ -59,7 +59,10 @@ class _PreparedError(Exception):
 
 
 class Client:
-    """Building one touches no network: credentials that need it are fetched at the first call."""
+    """Runs S3's operations.
+
+    Building one touches no network: credentials that need it are fetched at the first call.
+    """
 
     def __init__(self, options: Options, retry: Callable[[], Retry]) -> None:
         self.options = options
@@ -94,7 +97,7 @@ class Client:
         return self._keys.current() if self._keys else None
 
     def error(self, refusal: RefusalError, path: str) -> OSError:
-        """The error for a refusal of this thread's latest request."""
+        """The exception for an error response to this thread's latest request."""
         error: OSError
         if refusal.code in EXPIRED and self._keys and self._keys.renew():
             error = TransientError(f"{refusal.code}: {path!r}")
@@ -123,7 +126,9 @@ class Client:
         work: int = 0,
         **params: Any,
     ) -> Any:
-        """One attempt at an operation on `path`. Of `shared`, it gets the parameters it takes.
+        """Make one attempt at an operation on `path`.
+
+        It gets all of `params`, and those of `shared` that the operation takes.
 
         `work` is how many bytes the store has to copy or assemble.
         """
@@ -173,7 +178,7 @@ class Client:
         method = getattr(self._client, xform_name(attempt.operation))
         params = {**self._params(attempt.operation, path, shared), **params}
         with self._attempting(attempt, path):
-            # None is how one call cancels the filesystem's value.
+            # A call passes None to cancel a parameter that the filesystem sets.
             reply = method(**{name: value for name, value in params.items() if value is not None})
             if "Body" in reply:
                 reply["Body"] = reply["Body"].read()
@@ -261,6 +266,7 @@ def _is_transcoded(reply: Any, accepts_gzip: bool) -> bool:
 
 def _refusal(operation: str, error: exceptions.ClientError) -> RefusalError:
     refusal = RefusalError.of_parsed(error.response)
-    if (operation, refusal.status) == ("HeadBucket", 404):  # It has no body to say so.
+    # A HEAD's reply has no body, and so no error code.
+    if (operation, refusal.status) == ("HeadBucket", 404):
         return RefusalError(404, NO_BUCKET)
     return refusal

@@ -46,8 +46,8 @@ def send_if(
 ) -> T:
     """Make one attempt at a commit, provided that the object's ETag is `expect`.
 
-    `send` gets the parameters that state the condition. Whoever finds it false, the error is
-    that of the store's 412.
+    `send` gets the parameters that state the condition. If the condition is false, the error is
+    that of a 412, whether warmfs or the store has found out.
     """
     if expect is None:
         return send({})
@@ -78,7 +78,7 @@ def send_if(
 
 
 def _state(found: Params | None) -> list[Any]:
-    """More than the ETag, which is the same again once the old bytes are written back."""
+    """What identifies one write. The ETag alone repeats if the old bytes are written back."""
     return [(found or {}).get(name) for name in ("ETag", "LastModified", "VersionId", "Metadata")]
 
 

@@ -19,7 +19,8 @@ _UNCLEAN = re.compile(r"(^|/)\s*\.{0,2}\s*(/|$)")
 
 
 def delete_object(client: "Client", path: str, **params: Any) -> None:
-    # Repeated here, since repeating the whole operation would find the object missing.
+    # The retries happen here. If warmfs repeated all of `Backend.delete` after a lost reply, that
+    # would report the object as missing.
     with suppress(FileNotFoundError):
         client.retry.call(lambda: client.call("DeleteObject", path, **params))
 

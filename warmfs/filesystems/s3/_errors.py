@@ -1,4 +1,4 @@
-"""What S3's refusals mean."""
+"""What S3's error responses mean."""
 
 import errno
 from collections.abc import Mapping
@@ -69,7 +69,10 @@ def parse_xml(body: bytes) -> ElementTree.Element | None:
 
 
 class RefusalError(Exception):
-    """The cause of an `OSError` that S3 gave. Never the whole reply, which quotes the request."""
+    """An error response from S3, which becomes the `__cause__` of an `OSError`.
+
+    It never holds the whole reply, since that quotes the request.
+    """
 
     def __init__(self, status: int = 0, code: str = "", message: str = "") -> None:
         super().__init__(status, code, message)
@@ -90,7 +93,7 @@ class RefusalError(Exception):
 
     @classmethod
     def behind(cls, error: BaseException) -> "RefusalError":
-        """The refusal that caused `error`, or a blank one."""
+        """The error response that caused `error`, or a blank one."""
         return error.__cause__ if isinstance(error.__cause__, cls) else cls()
 
     def error(self, path: str) -> OSError:

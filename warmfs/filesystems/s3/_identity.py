@@ -27,7 +27,10 @@ _AMBIENT_VARIABLES = (
 
 class Principal(NamedTuple):
     name: str
-    """Equal only for equal rights. It holds secrets: knowing a key's id must open nothing."""
+    """Equal only for callers with the same rights.
+
+    It includes secrets, so that knowing a key's id is not enough to read its cached bytes.
+    """
     keys: Keys | None = None
     """Set if the credentials are these fixed keys."""
 
@@ -69,8 +72,9 @@ def find_principal(
         if keys:
             return of_keys(keys)
 
-    # Temporary keys differ in every process, so name the way to them. That includes the keys that
-    # assume a role: without them, naming the role would be enough to read its cached bytes.
+    # Temporary keys differ in every process, so the name describes how they are obtained. That
+    # includes the keys that assume a role: without them, naming the role would be enough to read
+    # its cached bytes.
     sections = list(chain.values())
     # A helper program may choose its answer by any of AWS's variables.
     by_program = any("credential_process" in section for section in sections)

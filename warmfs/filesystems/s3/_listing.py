@@ -115,7 +115,7 @@ def list_versions(client: "Client", path: str, recursive: bool) -> Iterator[File
 
 
 def _own_versions(client: "Client", path: str, key: str) -> Iterator[FileStat]:
-    """They sort before those of every longer name."""
+    """The versions of the file `path`. A listing has them before those of any longer name."""
     for reply in _version_pages(client, path, key, "/"):
         versions = reply.get("Versions", ())
         yield from (_version(path, key, each) for each in versions if each.get("Key") == key)

@@ -33,7 +33,7 @@ class _Directory:
 
     def __init__(self) -> None:
         self.writes = 0
-        """Those that no listing has served. It is halved after a listing that was complete."""
+        """Writes that were checked without a listing. A complete listing halves the count."""
         self.listed = Latch()
         """Not set while a listing is under way."""
         self.listed.set()
@@ -41,7 +41,7 @@ class _Directory:
         self.trusted_until = 0.0
 
     def list(self, ask: Callable[..., Any]) -> None:
-        """Gives up if it takes more pages than the writes so far are worth."""
+        """List the subdirectories, unless that takes more pages than the writes so far justify."""
         began, listed = time.monotonic(), Latch()
         found: set[str] = set()
         token: dict[str, str] = {}
@@ -62,6 +62,8 @@ class _Directory:
 
 
 class OverlapGuard:
+    """On MinIO, refuses a file that lies below another file, or that has a directory's name."""
+
     def __init__(self, call: Callable[..., Any]) -> None:
         """`call(operation, path, **params)` runs one of S3's operations, with retries."""
         self._call = call
@@ -77,7 +79,7 @@ class OverlapGuard:
 
     @contextmanager
     def guarding(self, path: str) -> Iterator[None]:
-        """Put this around the request that publishes `path`."""
+        """Wrap the request that publishes `path`. Raises first if that would hide an object."""
         checked = self.is_minio
         if checked:
             self._check(path)

@@ -52,7 +52,7 @@ def require_key(path: str) -> None:
 
 
 def quoted(etag: str) -> str:
-    """Some stores leave the quotes out of listings."""
+    """The ETag in quotes, which some stores leave out of listings."""
     return etag if etag.endswith('"') else f'"{etag}"'
 
 
@@ -74,7 +74,10 @@ def decode_crc(text: str, size: int = 4) -> int | None:
 
 
 def from_listing(path: str, entry: Mapping[str, Any]) -> FileStat:
-    """s3fs's `Key` and `Size` are left out: they repeat the path and the size, and cost memory."""
+    """The stat for an entry of a listing.
+
+    s3fs's `Key` and `Size` are left out: they repeat the path and the size, and cost memory.
+    """
     if modified := entry.get("LastModified"):
         # Headers have whole seconds, and the two must agree.
         modified = modified.astimezone(UTC).replace(microsecond=0)

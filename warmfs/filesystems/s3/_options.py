@@ -62,7 +62,8 @@ _ALIASES = {
     "content_type": "ContentType",
     "metadata": "Metadata",
 }
-# Names that would say who writes, where, or how it is encrypted, had we understood them.
+# Unknown names that seem to set the identity, the endpoint or the encryption. Ignoring one would be
+# unsafe, so they are refused.
 _NEVER_IGNORED = re.compile(
     r"^(sse|aws_)|encrypt|kms|credential|^(anon|key|secret|token|profile|username|password|session"
     r"|client_kwargs|endpoint_url|WriteOffsetBytes)$",
@@ -104,7 +105,7 @@ class Options:
     client_kwargs: Mapping[str, Any] = field(default_factory=dict)
     config_kwargs: Mapping[str, Any] = field(default_factory=dict)
     params: Mapping[str, Any] = field(default_factory=dict)
-    """Each goes with every operation that takes it."""
+    """Parameters that are sent with every operation that takes them."""
     conditions: Mapping[str, Any] = field(default_factory=dict)
     """`IfMatch` and `IfNoneMatch`, for every write."""
     fixed_upload_size: bool = False

@@ -28,6 +28,8 @@ _SIGNED = ("host", "content-md5", "content-type")  # And all of S3's own headers
 
 
 class Pattern(NamedTuple):
+    """What all requests of one kind to a bucket have in common."""
+
     origin: str
     prefix: str
     """The URL's path, up to the key."""
@@ -97,7 +99,7 @@ def _common_part(
 
 
 def pattern_of(url: str, headers: Mapping[str, str]) -> Pattern | None:
-    """From a request for `PROBE_KEY`.
+    """Derive a pattern from a request for `PROBE_KEY` that botocore has prepared.
 
     None where only botocore can sign: directory buckets, multi-region access points.
     """
@@ -120,7 +122,7 @@ def may_be_elsewhere(reply: Response) -> bool:
 
 @lru_cache(maxsize=32)
 def _signer(secret: str, scope: str) -> hmac.HMAC:
-    """A key lasts all day, and botocore would derive it again for each request."""
+    """An HMAC under the signing key. It is cached, since a key stays the same all day."""
     key = f"AWS4{secret}".encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")

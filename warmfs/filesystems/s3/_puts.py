@@ -19,7 +19,10 @@ _REPLY_FIELDS = {"ETag": "etag", "VersionId": "x-amz-version-id", **_CRCS}
 
 
 class PutPatterns:
-    """Knows one kind of PUT for each bucket. Threads that race only cost each other a pattern."""
+    """Keeps the pattern of the latest kind of PUT for each bucket.
+
+    It takes no lock: threads that race can at worst discard each other's pattern.
+    """
 
     def __init__(self, prepare: Callable[..., Request]) -> None:
         """`prepare` is `Client.prepare`."""
@@ -36,7 +39,10 @@ class PutPatterns:
         return pattern.request(credentials, "PUT", params["Key"], "", headers, UNSIGNED_PAYLOAD)
 
     def learn(self, params: Params) -> None:
-        """botocore has sent this PUT, and so knows the region. The second of a kind is a run."""
+        """Note a PUT that botocore has sent, so that it now knows the bucket's region.
+
+        The second PUT in a row with the same constant parameters creates a pattern.
+        """
         bucket, pattern = params["Bucket"], None
         constant, varying = _split(params)
         if constant == self._kinds.get(bucket, (None, None))[0] and bucket not in self._unsuitable:

@@ -126,7 +126,7 @@ class Reader:
         self, request: ReadRequest, sink: Sink, trust_416: bool, gzip: bool
     ) -> Response | None:
         path, client = request.path, self._client
-        # No other range can be the whole object, and so come with its checksum.
+        # Only a range from the start can be the whole object, and so come with its checksum.
         from_start = request.start == 0
         url, headers = self._request("GET", path, request.revision, from_start and client.asks_crc)
         # Whether or not the store checks this, the transport holds the reply's ETag to it.

@@ -64,7 +64,7 @@ class Session:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()  # Held to create a client, and never on the main thread.
-        self._official: Any = None  # Its connections are the parent's.
+        self._official: Any = None  # A forked child must not use its parent's connections.
 
     def presigner(self, region: str) -> Any:
         """A client that signs URLs for a bucket in `region`."""
@@ -99,7 +99,8 @@ class Session:
             found = getattr(session, "_credentials", None)
             if type(found) is Credentials:
                 return _identity.of_keys(Keys(found.access_key, found.secret_key, found.token))
-            return Principal(os.urandom(16).hex())  # Its providers can be anything: share nothing.
+            # Its providers could return any keys, so it shares no cached bytes.
+            return Principal(os.urandom(16).hex())
         profile = session.get_config_variable("profile") or "default"
         named = options.profile is not None
         return _identity.find_principal(session.full_config, profile, named, os.environ)
@@ -139,9 +140,10 @@ class Session:
         return client
 
     def _create_presigner(self, region: str) -> Any:
-        """Left alone, botocore presigns in the retired version 2, and for the global host.
+        """Create a client that presigns with Signature Version 4, for the region's own host.
 
-        That host does not serve the buckets of regions that were opened after 2019.
+        By default botocore uses the retired version 2 and the global host, which does not serve the
+        regions that were opened after 2019.
         """
         s3 = dict(self.client.meta.config.s3 or {})
         is_chosen = "endpoint_url" in self._kwargs or s3.get("addressing_style") == "path"

@@ -39,7 +39,10 @@ def set_tags(
 
 
 def has_tags(*replies: Params) -> bool:
-    """Every store counts an object's tags in the reply to a GET, but not all in that to a HEAD."""
+    """Whether any of the replies shows that the object has tags.
+
+    Every store gives their count in the reply to a GET, but not all do so for a HEAD.
+    """
     counts = [r["ResponseMetadata"]["HTTPHeaders"].get("x-amz-tagging-count") for r in replies]
     return any(count not in (None, "0") for count in counts)
 

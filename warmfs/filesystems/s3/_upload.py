@@ -56,12 +56,16 @@ def _etag_of_parts(etags: Sequence[str]) -> str | None:
 
 
 class S3Upload:
-    """`expect` is the ETag that the object must have at the commit, `ABSENT`, or None for any.
+    """The `Upload` of one new version of an object.
 
-    A conditional write marks the object's metadata, after the marks of those that it builds on.
-    When a reply is lost, the mark tells its own success from a rival's with the same bytes.
-    If a rival's object is there instead, it may have replaced ours, so the outcome is unknown.
-    That is an error of its own, unless `may_repeat` says that the caller can take it as a defeat.
+    `expect` is the ETag that the object must have at the commit, `ABSENT`, or None for any. The new
+    object starts with a copy of `base`, if that is given.
+
+    A conditional write adds a random mark to the object's metadata, after the marks of the writes
+    that it builds on. When a reply is lost, the mark tells this write's success from that of
+    another writer with the same bytes. If another writer's object is there instead, it may have
+    replaced ours, so the outcome is unknown. That raises its own error, unless `may_repeat` says
+    that the caller can treat it as a failed condition.
 
     `old_tags` are those of the object that this one is built from, as a query string.
     """
@@ -125,8 +129,9 @@ class S3Upload:
 
     def begin(self) -> bool:
         def start() -> None:
-            self._abort()  # What an attempt with a CRC has left.
-            # An interrupt must not come between the store's reply and the note of the upload's id.
+            self._abort()  # An earlier attempt, with a CRC, may have left an upload.
+            # Shielded, so that no interrupt comes between the store's reply and saving the upload's
+            # id.
             shielded(self._create)
             if self._base:
                 self._copy(self._base)
@@ -212,7 +217,7 @@ class S3Upload:
             self._id = None
             if RefusalError.behind(error).code != NO_UPLOAD:
                 raise
-        self._id = None  # Not after an interrupt, so that the next call tries again.
+        self._id = None  # An interrupt skips this line, so that the next call tries again.
 
     def _call(self, operation: str, **params: Any) -> Any:
         reply = self._client.call(operation, self._path, self._params, **params)
@@ -221,7 +226,7 @@ class S3Upload:
         return reply
 
     def _with_tags(self, operation: str, **params: Any) -> Any:
-        """Tags have a permission of their own, and lacking it should not stop the write."""
+        """Call the operation with the old tags, or without them if the caller may not set tags."""
         if not self._old_tags:
             return self._call(operation, **params)
         with suppress(PermissionError):
@@ -245,7 +250,7 @@ class S3Upload:
         return body
 
     def _or_without_crc(self, send: Callable[[], Any]) -> Any:
-        """Stores that predate S3's CRCs may refuse their headers."""
+        """Call `send`, and again without a CRC if the store is too old to accept one."""
         try:
             return send()
         except OSError as error:
@@ -257,7 +262,7 @@ class S3Upload:
                 raise
         self._with_crc = False
         reply = send()
-        if self._base is None:  # Otherwise it may be only copied parts that cannot have one.
+        if self._base is None:  # With a base, the store may be refusing CRCs for copied parts only.
             self._client.sends_crc = False
         return reply
 

@@ -27,7 +27,8 @@ Outcome = tuple[ReadRequest, FileStat | None, bytes]
 _log = logging.getLogger("warmfs.requests")
 
 _STEP_SECONDS = 0.1
-# A request that has been idle for this many steps is given up, as it would be hedged otherwise.
+# A request that has been idle for this many steps is given up. The caller then repeats it as an
+# ordinary read, which can be hedged.
 _IDLE_STEPS = 10
 _CONNECT_SECONDS = 30.0
 
@@ -40,7 +41,7 @@ class _Get(NamedTuple):
 
 
 class Batch:
-    """A `_ReadBatch`. `prepare` returns None for a request that needs the ordinary way."""
+    """Implements `_ReadBatch`. `prepare` returns None for a request that cannot be batched."""
 
     def __init__(
         self, transport: Transport, prepare: Callable[[ReadRequest], PlainGet | None]
@@ -53,7 +54,8 @@ class Batch:
         self._woken = False
         self._longest = 0
         self._idle: dict[Connection, tuple[_Get, int, int]] = {}
-        """At the last look: each request, the bytes that had travelled, and its idle steps."""
+        """As of the last check: each request, its byte count, and for how many steps it was idle.
+        """
         self._next_look = 0.0
 
     def add(self, request: ReadRequest) -> bool:
@@ -68,7 +70,7 @@ class Batch:
                 return False
             connection = slot.connect(route, False)
             connection.start("GET", url.encode("ascii"), lines, None, _CONNECT_SECONDS)
-        except Exception:  # The ordinary way will meet it too, and knows how to report it.
+        except Exception:  # An ordinary read will meet the same error, and report it.
             if slot:
                 connections.release(slot)
             return False

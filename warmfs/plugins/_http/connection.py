@@ -85,11 +85,16 @@ class Connection(Protocol):
     def wake(self) -> None:
         """End the current step, or else the next, at once. Safe at any time, from any thread."""
 
+        """Close the socket, and give up any request that is under way."""
+
     def close(self) -> None: ...
 
 
 def open_connection(route: Route) -> Connection:
-    """Create one, which connects at its first request. `MemoryError` may mean "no descriptors"."""
+    """Create a connection, which connects at its first request.
+
+    A `MemoryError` may mean that the process has run out of file descriptors.
+    """
     options = _options(route)
     if transport_problem():
         return PycurlConnection(options)
@@ -152,7 +157,10 @@ def _options(route: Route) -> tuple[Option, ...]:
 
 
 def _shared_authorities(trust: Trust | None) -> object | None:
-    """libcurl would parse a bundle again for each connection, which takes about 20 ms."""
+    """The parsed CA bundle, which connections share.
+
+    libcurl would parse it again for each connection, which takes about 20 ms.
+    """
     if trust is None or trust.is_directory:
         return None
     try:

@@ -1,7 +1,7 @@
 """One request and its reply, run in short steps on the calling thread.
 
-Between two steps Python runs, so signal handlers get their turn, and this module looks for
-silence and for a reader that has gone.
+Python runs between two steps, so signal handlers get their turn. That is also when this module
+checks the idle timeout, and whether the read is still wanted.
 """
 
 import fcntl
@@ -24,7 +24,8 @@ _LONGEST_STEP_SECONDS = 0.5
 # A body up to this size arrives in the same step as its headers. Beside a busy thread, each step
 # costs up to 5 ms to get the GIL back.
 _BATCH_SIZE = 256 * 1024
-# A dead store's socket still takes bytes for a moment, so a shorter upload is not progress.
+# A dead store's socket still takes bytes for a moment. So an upload counts as progress only if it
+# has kept moving for this long.
 _SHORTEST_PROGRESS_SECONDS = 1.0
 
 
@@ -77,7 +78,7 @@ class Exchange:
         self._clock = 0.0
         """Seconds since the start, without those for which this process was held up."""
         self._heard_at = self._alive_at = 0.0
-        """By that clock, when a byte last travelled, and when there was any sign of life."""
+        """By `_clock`, when a byte last travelled, and when a byte or a probe last showed life."""
         self._position = (0, b"")
         self._uploads = False
         self.status = 0
@@ -122,12 +123,15 @@ class Exchange:
                 return
 
     def extend_deadline_by_progress(self) -> None:
-        """After an attempt at an upload, keep the time in which it got on off the deadline."""
+        """After an upload attempt, extend the deadline by the time in which it made progress."""
         if self._alive_at >= _SHORTEST_PROGRESS_SECONDS:
             extend_deadline(self._alive_at)
 
     def _has_ended(self) -> bool:
-        """Look at the last step. Returns whether the request has succeeded, or raises."""
+        """Return whether the reply is complete.
+
+        Raise if it has failed, timed out or is unwanted.
+        """
         connection = self._connection
         if connection.done and not connection.code and self.status < 300:
             return True
@@ -159,7 +163,8 @@ class Exchange:
 
     def _ask(self, probe: LivenessProbe) -> None:
         is_alive = probe.confirms_alive(self._heard_at, self._clock)
-        # The wait for an answer is the store's time, however long it was.
+        # The wait for the probe is the store's delay and not this process's, so it counts as idle
+        # time even if it was longer than a step.
         now = time.monotonic()
         self._clock += min(now - self._stepped_at, self._idle_timeout / 2)
         self._stepped_at = now

@@ -38,7 +38,8 @@ def transfer_failure(error: TransferError, method: str, url: str) -> OSError:
     """The error to raise for a failed transfer. It is transient unless a retry cannot help."""
     if 400 <= error.proxy_status < 500 and error.proxy_status not in (408, 429):
         return refused_by_proxy(error.proxy_status, method, url)
-    if str(error).startswith("Unsupported proxy"):  # It goes on to quote the password.
+    # libcurl's message would quote the proxy's password.
+    if str(error).startswith("Unsupported proxy"):
         return OSError(errno.EINVAL, "the proxy's URL is malformed, or of an unknown kind")
     message = f"{method} {public_url(url)}: {error}"
     if error.code == CURL_UNTRUSTED:

@@ -52,7 +52,7 @@ class _Gate:
         self._forking: set[int] = set()
 
     def enter(self, key: int) -> None:
-        """The caller leaves by removing `key` from `inside`."""
+        """Wait until this thread may call libcurl. To leave, remove `key` from `inside`."""
         me = threading.get_ident()
         while True:
             self.inside[key] = me
@@ -85,7 +85,7 @@ os.register_at_fork(before=gate.before_fork, after_in_parent=gate.after_fork_in_
 
 
 class _Transfer:
-    """What the callbacks write to. It is apart from the connection, to avoid a reference cycle."""
+    """The state that the callbacks change. It is a separate object to avoid a reference cycle."""
 
     def __init__(self) -> None:
         self.lines: list[bytes] = []
@@ -119,7 +119,7 @@ class _Transfer:
         return pycurl.PREREQFUNC_OK
 
     def upload(self, body: tuple[Bytes, ...]) -> Generator[Bytes | int, int, None]:
-        """Is sent how many bytes libcurl has room for, and yields up to that many."""
+        """The read callback. libcurl sends the room that it has, and gets up to that many bytes."""
         try:
             room = yield b""
             for piece in body:
@@ -146,7 +146,7 @@ class _Transfer:
 
 
 class PycurlConnection:
-    """`connection.Connection` states the contract."""
+    """A `Connection` on pycurl. That protocol states the contract of each member."""
 
     def __init__(self, options: tuple[Option, ...]) -> None:
         self.done, self.sent = True, False

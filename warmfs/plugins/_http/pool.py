@@ -37,12 +37,13 @@ _WAKE_DESCRIPTORS = 2 if sys.platform == "linux" else 4
 _MAX_CONNECTIONS = 1024
 # How long the bound stays lowered after the process has run out of descriptors.
 _SHORTAGE_SECONDS = 5.0
-# A waiter is handed a slot directly, but also looks this often for room that came about otherwise.
+# A waiter is handed a released slot directly. It also checks this often whether there is room for
+# another reason, such as a slot that was garbage collected.
 _RECHECK_SECONDS = 0.1
 
 
 class Slot:
-    """A place within the bound, and the connection that fills it."""
+    """The right to hold one connection, and that connection once it is open."""
 
     __slots__ = ("__weakref__", "connection", "idle_since", "route", "user")
 
@@ -195,7 +196,10 @@ class ConnectionPool:
         return None
 
     def _find_bound(self) -> int:
-        """Half of the descriptors are left to the program, and to lookups and handshakes."""
+        """The most connections allowed.
+
+        Half of the descriptors are left to the program, and to DNS lookups and handshakes.
+        """
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         bound = _MAX_CONNECTIONS
         if limit != resource.RLIM_INFINITY:
@@ -229,7 +233,8 @@ class ConnectionPool:
             if now - slot.idle_since > KEEP_SECONDS and self._claim(slot):
                 self._drop(slot)
         for route, idle in list(self._idle.items()):
-            if not idle:  # A slot that another thread adds just now is lost, and so frees itself.
+            # If another thread adds a slot just now, that slot is dropped and garbage collected.
+            if not idle:
                 self._idle.pop(route, None)
 
 

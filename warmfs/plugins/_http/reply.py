@@ -15,19 +15,23 @@ _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,19})-(\d{1,19})|\*)/(\d{1,19}|\*)")
 
 
 class Response(NamedTuple):
-    """Header names are in lower case, and repeated headers are joined with commas."""
+    """An HTTP reply."""
 
     status: int
+    """The status code."""
     headers: Mapping[str, str]
+    """The headers. Names are in lower case, and repeated headers are joined with commas."""
     body: bytes = b""
+    """The body, if it has been read."""
 
     @property
     def ok(self) -> bool:
+        """Whether the status is 2xx."""
         return 200 <= self.status < 300
 
     @property
     def transient(self) -> bool:
-        """501 and 505 say that the server never will."""
+        """Whether a retry may succeed: 408, 429, or any 5xx other than 501 and 505."""
         return self.status in (408, 429) or (self.status >= 500 and self.status not in (501, 505))
 
     @property
@@ -73,7 +77,10 @@ def parse_head(head: bytes) -> Response:
 
 @lru_cache(maxsize=256)
 def parse_date(text: str) -> datetime | None:
-    """Cached, since it is slow, and the files of a data set were written within seconds."""
+    """The time in an HTTP date, or None if it is malformed.
+
+    Parsing is slow and the files of a data set often share a date, so results are cached.
+    """
     try:
         return parsedate_to_datetime(text).replace(tzinfo=UTC)
     except (ValueError, OverflowError):
@@ -85,11 +92,11 @@ class Layout(NamedTuple):
 
     stat: FileStat
     skip: int
-    """This many come before them."""
+    """How many bytes of the body come before the range."""
     size: int
-    """This many should follow."""
+    """How many bytes of the range the body should hold."""
     missing: int
-    """This many more were asked for and exist, but are not in the reply."""
+    """How many bytes of the range exist in the file, but are not in the reply."""
     exact: bool
     """The body is those `size` bytes and no others, and libcurl holds it to that length."""
 

@@ -97,9 +97,10 @@ class Transport:
     ) -> Response:
         """Return the reply, whatever its status, unless that is `Response.transient`.
 
-        `body` is not copied. `deadline` bounds silence, not the length of the transfer. `work` is
-        how many bytes a PUT or POST makes the store copy or assemble, which excuses a longer
-        silence. An error's body is cut at 64 KiB, and any other beyond 64 MiB is an `OSError`.
+        `body` is not copied. `deadline` is an idle timeout in seconds, so it does not limit the
+        length of a transfer. `work` is how many bytes a PUT or POST makes the store copy or
+        assemble, which allows a longer idle time. An error's body is cut at 64 KiB, and any other
+        beyond 64 MiB is an `OSError`.
         """
         pieces: tuple[Bytes, ...] | None
         if body is None:
@@ -112,7 +113,11 @@ class Transport:
     def stream(
         self, url: str, headers: Mapping[str, str], reader: Reader, *, deadline: float
     ) -> Response | None:
-        """GET a body of any length. `reader` is given a 200, and any other reply is returned."""
+        """GET a body of any length.
+
+        For a 200, call `reader` with the reply and an iterator over its body, and return None. Any
+        other reply is returned.
+        """
 
         def consume(exchange: Exchange, head: Response) -> Response | None:
             if head.status != 200:
@@ -136,8 +141,9 @@ class Transport:
     ) -> Response | None:
         """Do `Backend.read` with a GET, or return an error response with `sink` untouched.
 
-        The reply's range is checked, and its body goes straight to where warmfs wants it, without
-        the GIL. That takes the very `sink` that `Backend.read` was given, and not a wrapper.
+        The reply's range is checked, and its body goes straight into warmfs's buffer, without the
+        GIL. For that, pass on the `sink` that `Backend.read` was given, and not a wrapper around
+        it.
 
         `describe` builds the stat from a reply's headers and the file's size; its version is held
         to `request.version`. `stat` asks the store, and is called only if a reply does not give the
@@ -147,7 +153,7 @@ class Transport:
 
         def consume(exchange: Exchange, head: Response) -> Response | None:
             if head.status in (200, 206) and intercept:
-                exchange.watch(None)  # It may go on after this range, for other readers.
+                exchange.watch(None)  # `intercept` may read on past this range, for other readers.
                 if intercept(head, iter(exchange.next_chunk, b"")):
                     return None
                 exchange.watch(sink)
@@ -168,7 +174,11 @@ class Transport:
             return None
 
     def _run(self, request: _Request, consume: Consumer) -> Response | None:
-        """Make an attempt, and another only if the request was not sent and that can be mended."""
+        """Run the request.
+
+        It is repeated only if nothing was sent, and either waiting for a free descriptor or trying
+        the next set of certificate authorities may help.
+        """
         if sys.is_finalizing():
             raise OSError(errno.ECANCELED, "the interpreter is shutting down; use atexit instead")
         on_cancel = getattr(request.sink, "on_cancel", None)
@@ -264,6 +274,7 @@ class Transport:
         return find_trust(self._verify if isinstance(self._verify, str) else None)
 
     def _trust_next(self, route: Route) -> bool:
+        """Switch the origin to the next set of certificate authorities. False if none is left."""
         trusts = self._trusts()
         if route.trust is None or route.trust not in trusts[:-1]:
             return False
