@@ -118,7 +118,8 @@ def test_large_files_are_not_batched(server, fs, batched):
     for path in paths:
         server.put(*path.split("/"), content(257 * KIB))
     assert set(fs.cat(paths).values()) == {content(257 * KIB)}
-    assert (batched, downloads(server)) == ([], 150)
+    assert batched == []
+    assert 150 <= downloads(server) <= 150 + warmfs.stats().hedges  # A busy machine causes some.
 
 
 def test_threads_that_read_the_same_files_share_the_requests(server, stored, read_all, batched):
