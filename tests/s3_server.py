@@ -17,7 +17,7 @@ import re
 import socket
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from urllib.parse import parse_qsl, unquote
@@ -109,6 +109,8 @@ class S3Server:
     """The Server header."""
     like_ceph: bool = False
     """Behave as Ceph 16 does; see `as_ceph_sees` and `as_ceph_answers`."""
+    ignored_headers: Sequence[str] = ()
+    """Accept these request headers, in lower case, and do as if they had not been sent."""
     inflates: bool = False
     """As Cloudflare R2, decompress a gzip-encoded object unless the request accepts gzip."""
     ssl_context: object = None
@@ -202,6 +204,7 @@ class S3Server:
         return [data]
 
     def _answer(self, seen, environ, body):
+        seen = without_headers(seen, environ, self.ignored_headers)
         like_ceph = self.like_ceph and seen.key != SETUP_KEY
         if like_ceph:
             seen = as_ceph_sees(seen, environ)
@@ -291,6 +294,13 @@ class S3Server:
         return response
 
 
+def without_headers(seen, environ, prefixes):
+    headers = {n: v for n, v in seen.headers.items() if not n.startswith(tuple(prefixes))}
+    for name in seen.headers.keys() - headers.keys():
+        del environ["HTTP_" + name.upper().replace("-", "_")]
+    return replace(seen, headers=headers)
+
+
 def as_ceph_sees(seen, environ):
     """Ceph 16 ignores CRCs, and every condition of a copy or of a multipart upload.
 
@@ -301,9 +311,7 @@ def as_ceph_sees(seen, environ):
         ignored += ["if-match", "if-none-match"]
     if "uploads" in seen.query or "x-amz-copy-source" in seen.headers:
         ignored += ["x-amz-tagging"]
-    headers = {n: v for n, v in seen.headers.items() if not n.startswith(tuple(ignored))}
-    for name in seen.headers.keys() - headers.keys():
-        del environ["HTTP_" + name.upper().replace("-", "_")]
+    headers = without_headers(seen, environ, ignored).headers
     if headers.get("x-amz-metadata-directive") == "REPLACE":
         environ["HTTP_X_AMZ_TAGGING_DIRECTIVE"] = "REPLACE"
     if seen.method == "PUT" and "if-match" in headers:

@@ -200,6 +200,7 @@ COMMANDS = {
     "warmfs plugins": "--json",
     "warmfs bench": "--baseline --json --limit --option -o",
     "warmfs demo": "--size",
+    "warmfs check": "--json --option -o",
     "warmfs serve": "--bucket --cloud --connection-rate --json --latency --port --total-rate",
 }
 

@@ -1,5 +1,9 @@
-"""The conformance suite on real S3 stores. Each is skipped unless its programs are on the PATH."""
+"""The conformance suite and `warmfs check` on real S3 stores.
 
+Each store is skipped unless its programs are on the PATH.
+"""
+
+import json
 import random
 import shutil
 import uuid
@@ -10,6 +14,7 @@ import pytest
 import warmfs
 import warmfs.testing
 from tests import s3_daemons
+from tests.cli.processes import started
 from warmfs.errors import FileChangedError, UnsupportedError
 from warmfs.plugins import WriteRequest
 
@@ -140,3 +145,35 @@ def test_a_copy_can_preserve_the_etag(fs, path, store_name):
 def test_a_missing_bucket_is_called_a_bucket(fs, options):
     with pytest.raises(FileNotFoundError, match=f"bucket 'none' at {options['endpoint_url']}"):
         fs.pipe_file("none/key", b"")
+
+
+NO_CHECKSUMS = {"one request": "warning", "in parts": "warning"}
+IGNORED_IN_PARTS = {"create, in parts": "failed", "if_version, in parts": "failed"}
+# What `warmfs check` finds that is not "ok", by store and by whether the bucket keeps versions.
+FINDINGS = {
+    ("minio", False): {"if_version, deleted file": "failed"},
+    ("minio", True): {"if_version, deleted file": "failed"},
+    ("ceph", False): NO_CHECKSUMS | IGNORED_IN_PARTS,
+    ("ceph", True): {
+        **NO_CHECKSUMS,
+        **IGNORED_IN_PARTS,
+        "create, one request": "failed",
+        "if_version, one request": "warning",
+        "if_version, deleted file": "warning",
+    },
+}
+
+
+@pytest.mark.parametrize("versioned", [False, True], ids=["plain", "versioned"])
+def test_check_finds_what_the_store_ignores(backend, options, bucket, store_name, versioned):
+    name = bucket if versioned else "bucket"
+    words = [f"-o{key}={value}" for key, value in options.items()]
+    with started("check", "--json", f"s3://{name}/check", *words) as process:
+        output, errors = process.communicate(timeout=170)
+    report = json.loads(output)
+    found = {each["name"]: each["verdict"] for each in report["checks"] if each["verdict"] != "ok"}
+    assert found == FINDINGS[store_name, versioned]
+    assert (process.returncode, errors, report["left"], report["notes"]) == (3, b"", [], [])
+    client, where = backend.official_client(), {"Bucket": name, "Prefix": "check"}
+    left = client.list_object_versions(**where) | client.list_multipart_uploads(**where)
+    assert not left.keys() & {"Versions", "DeleteMarkers", "Uploads"}

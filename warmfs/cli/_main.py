@@ -17,6 +17,7 @@ from warmfs._util.extension import describe_transport
 from warmfs.cli._bench import bench
 from warmfs.cli._browse import cat, ls, stat
 from warmfs.cli._cache import cache, warm
+from warmfs.cli._check import check
 from warmfs.cli._checkpoint import checkpoint
 from warmfs.cli._copy import cp, mv
 from warmfs.cli._demo import demo
@@ -67,7 +68,7 @@ def _show_version(ctx: click.Context, option: click.Parameter, asked: bool) -> N
     cls=_Commands,
     commands=[
         ls, du, stat, cat, cp, sync, mv, rm, warm, cache, stats, checkpoint, plugins, bench, demo,
-        serve,
+        serve, check,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
     invoke_without_command=True,
