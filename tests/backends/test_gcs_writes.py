@@ -181,7 +181,7 @@ def test_a_single_request_yields_to_what_is_surely_newer(server, backend, kind, 
 @pytest.mark.parametrize("status", [429, 409])
 def test_a_refused_write_does_not_yield(server, backend, status, monkeypatch):
     """It never landed, so yielding would lose it under an append to the old bytes."""
-    monkeypatch.setattr(_changes, "sight", lambda *_: pytest.fail("looked without a doubt"))
+    monkeypatch.setattr(_changes, "observe", lambda *_: pytest.fail("looked without a doubt"))
     server.inject(
         Fault(kind="upload", status=status, times=2, before=lambda _: server.put("b", "k", b"old+"))
     )
