@@ -54,8 +54,7 @@ class Batch:
         self._woken = False
         self._longest = 0
         self._idle: dict[Connection, tuple[_Get, int, int]] = {}
-        """As of the last check: each request, its byte count, and for how many steps it was idle.
-        """
+        """As of the last check: each request, its byte count, and its count of idle steps."""
         self._next_look = 0.0
 
     def add(self, request: ReadRequest) -> bool:
