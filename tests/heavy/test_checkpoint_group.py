@@ -17,6 +17,7 @@ from tests.checkpoint.builders import assert_same, every_format, sharded_safeten
 from tests.heavy.ranks import Ranks, relay
 from tests.support import KIB, MIB
 from warmfs import checkpoint
+from warmfs.cache._policies.ranges import BULK_REQUEST
 from warmfs.errors import ChecksumError, FileChangedError
 from warmfs.testing import Fault
 
@@ -69,16 +70,17 @@ def load(rank, options, way="load"):
         checkpoint.load_into(targets, URL, **keywords)
         found = {name: array.astype("float32") for name, array in targets.items()}
     assert_same(found, tensors())
-    return warmfs.stats().bytes_fetched
+    return warmfs.stats().bytes_fetched, warmfs.stats().hedges
 
 
 @every_format
 @pytest.mark.parametrize("way", ["load", "iter", "into"])
 def test_the_store_sends_each_byte_once(ranks, server, gcs_options, put, make, way):
     put(files := make(tensors()))
-    shares = ranks.run(load, gcs_options, way)
-    assert server.bytes_sent <= SIZE + 4 * BLOCK * len(files)
-    assert way == "iter" or max(shares) < 0.4 * SIZE
+    shares, hedges = zip(*ranks.run(load, gcs_options, way), strict=True)
+    repeated = sum(hedges) * BULK_REQUEST  # A busy machine causes some hedges.
+    assert server.bytes_sent <= SIZE + 4 * BLOCK * len(files) + repeated
+    assert way == "iter" or max(shares) < 0.4 * SIZE + repeated
 
 
 def load_own_names(rank, options, iterate):

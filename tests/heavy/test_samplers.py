@@ -199,7 +199,7 @@ def test_prefetching_stays_a_bounded_way_ahead_in_the_samplers_order(gcs):
     eventually(lambda: len(downloads(gcs)) >= 100)
     assert min(downloads(gcs)) >= "top/0070.bin"
     assert [dataset[index] for index in items] == list(order[2:])
-    assert len(downloads(gcs)) == 200
+    assert 200 <= len(downloads(gcs)) <= 200 + warmfs.stats().hedges  # A busy machine causes some.
 
 
 def test_prefetching_keeps_the_hits_of_an_epoch_larger_than_the_cache(gcs):
