@@ -355,6 +355,12 @@ def test_an_abort_that_the_store_only_acknowledges(s3, on_s3, only, times, left)
     assert (outcome.left, len(s3.uploads("bucket"))) == (left, len(left))
 
 
+def test_an_abort_is_not_called_clean_if_uploads_cannot_be_listed(s3, on_s3, only):
+    s3.allow = lambda seen: not (seen.method == "GET" and "uploads" in seen.query)
+    only("parts: abort")
+    on_s3().says("warning", "cannot be listed")
+
+
 # Errors, and what is left
 
 

@@ -14,7 +14,7 @@ import pytest
 from tests.cli.processes import started
 from tests.support import ROOT
 from warmfs.cli import _serve
-from warmfs.cli._output import Stopped
+from warmfs.cli._signals import Stopped
 from warmfs.testing import GCSServer, Link
 from warmfs.testing._server import _call
 

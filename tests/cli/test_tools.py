@@ -9,10 +9,11 @@ import safetensors.numpy
 
 import warmfs
 from tests.support import KIB, MIB, ROOT, content
-from warmfs.cli import _bench, _demo
+from warmfs.cli import _bench
 from warmfs.cli._options import _StorageOption, nested
 from warmfs.plugins import _registry
 from warmfs.testing import Fault
+from warmfs.testing._server import _seeded
 
 
 @pytest.fixture
@@ -160,8 +161,8 @@ def test_demo(cli, monkeypatch):
 
 
 def test_the_demo_notices_wrong_bytes(cli, monkeypatch):
-    check = _demo._is_seeded
-    monkeypatch.setattr(_demo, "_is_seeded", lambda data, *rest: check(data[:-1] + b"\0", *rest))
+    check = _seeded.is_seeded
+    monkeypatch.setattr(_seeded, "is_seeded", lambda data, *rest: check(data[:-1] + b"\0", *rest))
     assert "the bytes differ" in cli("demo", "--size", "2M").failure()
 
 

@@ -7,18 +7,18 @@ import urllib.request
 import pytest
 
 from warmfs.testing import GCSServer, Link
-from warmfs.testing._server._link import Lane
+from warmfs.testing._server._link import RateLimiter
 
 
 def seconds_to_send(connections, size, oversleep=0.0):
-    lane = Lane(Link())
+    limiter = RateLimiter(Link())
     waking = [(0.0, 0.0, size)] * connections
     while waking:
         now, due, left = heapq.heappop(waking)
         if left:
-            piece = min(left, lane.piece)
-            due = lane.book(piece, due, now)
-            heapq.heappush(waking, (max(due, now) + oversleep, due, left - piece))
+            chunk = min(left, limiter.chunk_size)
+            due = limiter.reserve(chunk, due, now)
+            heapq.heappush(waking, (max(due, now) + oversleep, due, left - chunk))
     return now
 
 
@@ -32,9 +32,9 @@ def test_rates(connections, rate, oversleep):
 
 
 def test_a_client_that_paused_gets_no_long_burst():
-    lane, due = Lane(Link()), 0.0
+    limiter, due = RateLimiter(Link()), 0.0
     for _ in range(100):
-        due = lane.book(1_000_000, due, now=max(due, 60))
+        due = limiter.reserve(1_000_000, due, now=max(due, 60))
     assert due > 60.95
 
 

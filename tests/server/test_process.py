@@ -12,7 +12,7 @@ import pytest
 
 from warmfs.testing import Fault
 from warmfs.testing._server import ServerProcess
-from warmfs.testing._server._process import seeded_bytes
+from warmfs.testing._server._seeded import seeded_bytes
 
 
 def test_seeded_objects_counters_and_faults():

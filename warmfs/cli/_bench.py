@@ -25,7 +25,7 @@ _STREAM_READ = _MIB
 _RANDOM_READS, _RANDOM_READ = 32, 4096
 _SMALL_FILES, _SMALL_FILE = 50, _MIB
 
-_RIVALS = {
+_BASELINES = {
     "gs": ("gcsfs", "GCSFileSystem"),
     "s3": ("s3fs", "S3FileSystem"),
     "az": ("adlfs", "AzureBlobFileSystem"),
@@ -75,13 +75,13 @@ def bench(url: str, limit: int, baseline: str, as_json: bool, options: Sequence[
     if not files:
         raise ValueError(f"{url} holds nothing to read")
     workloads = _workloads(files, min(limit, settings.max_bytes // 2))
-    label, rival = _baseline(place, files[0].path, baseline == "auto")
+    label, other_fs = _baseline(place, files[0].path, baseline == "auto")
     results = []
     with progress("measuring", 3 * sum(each.size for each in workloads)) as advance:
         for workload in workloads:
             warmfs.clear_cache()
-            # Ours goes first, so that any cache on the store's side helps the other.
-            runs = [_time(workload, fs, advance) for fs in (place.fs, place.fs, rival)]
+            # warmfs goes first, so that any cache on the store's side favours the baseline.
+            runs = [_time(workload, fs, advance) for fs in (place.fs, place.fs, other_fs)]
             if len({checksum for _, checksum in runs}) > 1:
                 raise OSError(f"{workload.description}: the bytes differ from one run to the next")
             cold, warm, other = (seconds for seconds, _ in runs)
@@ -111,15 +111,15 @@ def _sample(place: Place) -> list[FileStat]:
 
 def _workloads(files: Sequence[FileStat], limit: int) -> list[Workload]:
     largest = max(files, key=lambda entry: entry.size)
-    span = min(largest.size, limit)
+    length = min(largest.size, limit)
     block = warmfs.configure().block_size
 
     def stream(fs: Any) -> Iterator[bytes]:
         with fs.open(largest.path, "rb") as file:
-            for start in range(0, span, _STREAM_READ):
-                yield file.read(min(_STREAM_READ, span - start))
+            for start in range(0, length, _STREAM_READ):
+                yield file.read(min(_STREAM_READ, length - start))
 
-    workloads = [Workload("stream", f"stream {format_size(span)}", span, stream)]
+    workloads = [Workload("stream", f"stream {format_size(length)}", length, stream)]
     if largest.size > _SMALL_FILE:
         count = max(min(_RANDOM_READS, limit // block), 1)
         offsets = random.Random(0).sample(range(largest.size - _RANDOM_READ), count)
@@ -147,21 +147,21 @@ def _workloads(files: Sequence[FileStat], limit: int) -> list[Workload]:
     return workloads
 
 
-def _baseline(place: Place, probe: str, rival_wanted: bool) -> tuple[str, Any]:
-    """A name, and a filesystem that has logged in and connected, as ours has."""
-    module, name = _RIVALS.get(place.storage.store.name, ("", ""))
-    if rival_wanted and module and importlib.util.find_spec(module):
+def _baseline(place: Place, probe: str, prefer_library: bool) -> tuple[str, Any]:
+    """The baseline's name and filesystem. Like warmfs's, it has logged in and connected already."""
+    module, name = _BASELINES.get(place.storage.store.name, ("", ""))
+    if prefer_library and module and importlib.util.find_spec(module):
         if "endpoint_url" in place.options or os.environ.get("STORAGE_EMULATOR_HOST"):
             # gcsfs would ask Google's own service what kind of bucket it is.
             os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
         options = {key: value for key, value in place.options.items() if key not in _OUR_OPTIONS}
         try:
-            rival = getattr(importlib.import_module(module), name)(**options)
-            rival.info(probe)
+            other_fs = getattr(importlib.import_module(module), name)(**options)
+            other_fs.info(probe)
         except Exception as error:
             complain(f"warning: {module} failed, so the baseline is uncached: {explain(error)}")
         else:
-            return module.partition(".")[0], rival
+            return module.partition(".")[0], other_fs
     uncached = type(place.fs)(**place.options | {"cache": False})
     uncached.info(probe)
     return "uncached", uncached

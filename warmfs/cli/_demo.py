@@ -68,6 +68,8 @@ def demo(size: int) -> None:
 
 
 def _read_object(server: "ServerProcess", options: Options, size: int) -> None:
+    from warmfs.testing._server._seeded import is_seeded
+
     url = f"gs://{_BUCKET}/{_OBJECT}"
     say("", f"Reading {url} ({format_size(size)}), {format_size(min(size, _READ))} at a time")
     server.put_seeded(_BUCKET, _OBJECT, size)
@@ -81,8 +83,8 @@ def _read_object(server: "ServerProcess", options: Options, size: int) -> None:
                 file.readinto(view[start : start + _READ])
 
     def check(_: None) -> bool:
-        right = _is_seeded(content, 0, 0)
-        for start in range(0, size, _READ):  # So that the next pass cannot pass on these bytes.
+        right = is_seeded(content, 0, 0)
+        for start in range(0, size, _READ):  # Wiped, so that the next read has to fill it again.
             content[start : start + _READ] = bytes(min(_READ, size - start))
         return right
 
@@ -92,6 +94,8 @@ def _read_object(server: "ServerProcess", options: Options, size: int) -> None:
 
 
 def _load_checkpoint(server: "ServerProcess", options: Options, size: int) -> None:
+    from warmfs.testing._server._seeded import is_seeded
+
     try:
         from warmfs import checkpoint
     except ImportError as error:
@@ -105,7 +109,7 @@ def _load_checkpoint(server: "ServerProcess", options: Options, size: int) -> No
 
     def check(tensors: dict[str, Any]) -> bool:
         return tensors.keys() == set(map(_tensor_name, range(_TENSORS))) and all(
-            _is_seeded(tensors[_tensor_name(index)].tobytes(), 1, index * each)
+            is_seeded(tensors[_tensor_name(index)].tobytes(), 1, index * each)
             and tensors[_tensor_name(index)].nbytes == each
             for index in range(_TENSORS)
         )
@@ -138,16 +142,6 @@ def _cold_then_warm(
     say("  Every byte matched, both times.")
 
 
-def _is_seeded(data: bytes | bytearray, seed: int, offset: int) -> bool:
-    """Whether `data` is what `seeded_bytes` holds at `offset`."""
-    from warmfs.testing._server._process import SEED_PERIOD, seeded_bytes
-
-    twice = seeded_bytes(seed, 2 * SEED_PERIOD)
-    period = twice[offset % SEED_PERIOD :][:SEED_PERIOD]
-    starts = range(0, len(data), SEED_PERIOD)
-    return all(data.startswith(period[: len(data) - start], start) for start in starts)
-
-
 def _tensor_name(index: int) -> str:
     return f"layers.{index}.weight"
 
@@ -155,7 +149,7 @@ def _tensor_name(index: int) -> str:
 def _put_checkpoint(server: "GCSServer", rows: int) -> None:
     """Runs in the server's process, so that the bytes need not cross a pipe."""
     from warmfs.testing._server._content import Content
-    from warmfs.testing._server._process import seeded_bytes
+    from warmfs.testing._server._seeded import seeded_bytes
 
     each = rows * _COLUMNS * 2
     index = {

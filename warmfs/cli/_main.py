@@ -1,11 +1,9 @@
-"""The group of commands, and how a run ends: an error, a signal or a closed pipe."""
+"""The group of commands, and the exit status of a run."""
 
 import gc
 import logging
 import os
-import signal
 import sys
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -15,23 +13,25 @@ import click
 from warmfs import plugins as registry
 from warmfs._util.extension import describe_transport
 from warmfs.cli._bench import bench
-from warmfs.cli._browse import cat, ls, stat
-from warmfs.cli._cache import cache, warm
+from warmfs.cli._browse import ls, stat
+from warmfs.cli._cache import cache
+from warmfs.cli._cat import cat
 from warmfs.cli._check import check
 from warmfs.cli._checkpoint import checkpoint
 from warmfs.cli._copy import cp, mv
 from warmfs.cli._demo import demo
+from warmfs.cli._du import du
 from warmfs.cli._errors import explain
-from warmfs.cli._jobs import stats
 from warmfs.cli._options import WORDS
-from warmfs.cli._output import Stopped, complain
+from warmfs.cli._output import complain
 from warmfs.cli._plugins import plugins
 from warmfs.cli._remove import rm
 from warmfs.cli._serve import serve
+from warmfs.cli._signals import Stopped, catch_signals, die_by, restore_signals
+from warmfs.cli._stats import stats
 from warmfs.cli._sync import sync
-from warmfs.cli._usage import du
+from warmfs.cli._warm import warm
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OBJECTS_PER_COLLECTION = 50_000
 
 
@@ -98,7 +98,7 @@ def commands(ctx: click.Context, debug: bool, plugin_files: Sequence[str]) -> No
     lists, such as https.
     """
     if debug:
-        # Ours alone: the SDKs' own debug logs hold credentials.
+        # Only warmfs's loggers, since the debug logs of the SDKs hold credentials.
         logging.basicConfig(format="%(relativeCreated)6d ms %(name)s: %(message)s")
         logging.getLogger("warmfs").setLevel(logging.DEBUG)
     for file in plugin_files:
@@ -124,50 +124,14 @@ def main() -> NoReturn:
     # every 700, as is the default, takes a tenth of a short command's time.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
-        _watch_signals()
+        catch_signals()
         status = run()
-        _leave_signals_alone()
-    except Stopped as stopped:
-        # Unfinished writes have been aborted. Only death by the signal stops a shell's loop.
-        signal.signal(stopped.number, signal.SIG_DFL)
-        signal.raise_signal(stopped.number)
-        os._exit(128 + stopped.number)
+        restore_signals()
+    except Stopped as stopped:  # Unfinished writes have been aborted by now.
+        die_by(stopped.number)
     try:
         sys.stdout.flush()
-    except OSError:  # It has been reported, and the interpreter would do so again.
+    except OSError:  # The command has reported it, and the interpreter would do so again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # Otherwise the interpreter goes through every object several times as it exits.
     sys.exit(status)
-
-
-def _watch_signals() -> None:
-    """Any thread may receive a signal, but only the main one acts on it, and that may be asleep.
-
-    So a watcher wakes it, with a signal that does nothing.
-    """
-    reading, writing = os.pipe()
-    os.set_blocking(writing, False)
-    main_thread = threading.get_ident()
-
-    def wake() -> None:
-        while os.read(reading, 1)[0] not in _SIGNALS:
-            pass
-        signal.pthread_kill(main_thread, signal.SIGURG)
-
-    signal.signal(signal.SIGURG, lambda *_: None)
-    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    threading.Thread(target=wake, name="warmfs-signals", daemon=True).start()
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _stop)
-
-
-def _stop(number: int, frame: object) -> None:
-    _leave_signals_alone()  # So a second one does not wait for the cleaning up.
-    raise Stopped(number)
-
-
-def _leave_signals_alone() -> None:
-    for number in _SIGNALS:
-        if signal.getsignal(number) is _stop:
-            signal.signal(number, signal.SIG_DFL)

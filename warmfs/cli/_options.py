@@ -110,7 +110,7 @@ follow_links = click.option(
 
 
 def _help_if_alone(ctx: click.Context, option: click.Parameter, given: bool) -> None:
-    """Elsewhere -h asks for help, and it does here too if no URL comes with it."""
+    """Other commands take -h for --help. These do too, if it is their only argument."""
     if given and ctx.meta.get(WORDS) == ["-h"]:
         click.echo(ctx.get_help())
         ctx.exit()
@@ -126,3 +126,8 @@ human_flag = click.option(
     help="Show sizes in KiB, MiB and so on, as is the default. --json gives bytes.",
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+shared_dir_option = click.option(
+    "--shared-dir",
+    metavar="FOLDER",
+    help="The cache's folder, in place of WARMFS_SHARED_DIR.",
+)

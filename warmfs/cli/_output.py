@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from warmfs._util.urls import public_text
+from warmfs.cli._signals import Stopped
 
 if TYPE_CHECKING:
     from warmfs.testing import Link
@@ -23,13 +24,6 @@ _BAR_DELAY_SECONDS = 0.5
 _LINES_PER_WRITE = 1000
 
 _bars: list[object] = []
-
-
-class Stopped(BaseException):
-    """A signal ends the command. Not `KeyboardInterrupt`, which click would answer itself."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 def escape(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import warmfs
-from warmfs._core.tree.paths import Location
+from warmfs._core.tree.paths import Location, basename
 from warmfs._util.urls import SecretPath
 from warmfs.cli._options import Option, nested
 from warmfs.plugins import Capability, FileStat, ListRequest
@@ -20,6 +20,9 @@ from warmfs.plugins import Capability, FileStat, ListRequest
 if TYPE_CHECKING:
     from warmfs._core.storage import Storage
     from warmfs.front import WarmFileSystem
+
+LOOKUPS_IN_FLIGHT = 32
+"""How many of a command's URLs are looked up at a time."""
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # Twice the largest read-ahead window.
@@ -81,9 +84,17 @@ class Place:
                     waiting.append(entry.path)
                 yield entry
 
+    def refuse_root_and_dots(self, verb: str) -> None:
+        """Raise if the URL is the root, or a local "." or "..", which `mv` and `rm` refuse."""
+        from warmfs._core.tree.delete import refuse_root
+
+        refuse_root(self.storage, self.given)
+        if self.storage.has_os_paths and basename(self.given.rstrip("/")) in (".", ".."):
+            raise ValueError(f"refusing to {verb} {self.given!r}: name what is to go")
+
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
-        """Errors name paths without a scheme, which would pass for local ones."""
+        """Put the URL into an error, whose path has no scheme and would pass for a local one."""
         try:
             yield
         except OSError as error:
@@ -135,7 +146,7 @@ def sources_and_target(
     return origins, goal
 
 
-def keep_little() -> None:
+def shrink_cache() -> None:
     """Shrink the cache to what read-ahead needs, for a command that reads each byte once."""
     settings = warmfs.configure()
     if not settings.shared and "WARMFS_MAX_BYTES" not in os.environ:

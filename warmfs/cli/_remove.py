@@ -7,18 +7,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from warmfs._core.tree.paths import basename
-from warmfs._core.tree.progress import Progress
 from warmfs.cli._errors import Failures
 from warmfs.cli._options import Option, json_flag, storage_options
-from warmfs.cli._output import Advance, progress, say, say_json
-from warmfs.cli._places import Place, places
+from warmfs.cli._output import progress, say, say_json
+from warmfs.cli._places import LOOKUPS_IN_FLIGHT, Place, places
+from warmfs.cli._running import BarProgress
 from warmfs.errors import DeleteError
 
 if TYPE_CHECKING:
     from warmfs._core.tree.delete import Deletion
-
-_IN_FLIGHT = 32
 
 
 @click.command()
@@ -37,20 +34,20 @@ def rm(
     options: Sequence[Option],
 ) -> None:
     """Remove files. A bucket is emptied, and stays."""
-    from warmfs._core.tree.delete import Deletion, refuse_root
+    from warmfs._core.tree.delete import Deletion
     from warmfs._core.tree.namespace import bulk
 
     found = places(urls, options)
     for place in found:
-        refuse_root(place.storage, place.given)
-        if place.storage.has_os_paths and basename(place.given.rstrip("/")) in (".", ".."):
-            raise ValueError(f"refusing to remove {place.given!r}: name what is to go")
+        place.refuse_root_and_dots("remove")
     deletions = {
         place.storage: Deletion(place.storage, recursive=recursive, keep_buckets=True)
         for place in found
     }
     failures, files = Failures(), {}
-    for added in bulk.map(lambda p: _add(deletions[p.storage], p, recursive), found, _IN_FLIGHT):
+    for added in bulk.map(
+        lambda p: _add(deletions[p.storage], p, recursive), found, LOOKUPS_IN_FLIGHT
+    ):
         if not isinstance(added, OSError):
             files.update(added)
         elif not (force and isinstance(added, FileNotFoundError | NotADirectoryError)):
@@ -59,7 +56,7 @@ def rm(
         with progress("removing", len(files), " files") as advance:
             for deletion in deletions.values():
                 with suppress(DeleteError):  # Each failure is reported below.
-                    deletion.run(_Bar(advance))
+                    deletion.run(BarProgress(advance))
         left = {
             storage.url(path): error
             for storage, deletion in deletions.items()
@@ -89,11 +86,3 @@ def _add(deletion: "Deletion", place: Place, recursive: bool) -> dict[str, str] 
     if place.revision:
         return {place.url(place.location.literal): place.given}
     return {url: url for url in (place.url(s.path) for s in entries if is_file_or_link(s))}
-
-
-class _Bar(Progress):
-    def __init__(self, advance: Advance) -> None:
-        self._advance = advance
-
-    def advance(self, count: int) -> None:
-        self._advance(count)

@@ -1,4 +1,4 @@
-"""What `cp`, `mv` and `sync` share: progress, the report of skipped files, and stopping cleanly."""
+"""Runs a job on many files for a command: its progress, its skipped files, and a clean stop."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Protocol
 
 from warmfs._core.tree.progress import Progress
-from warmfs.cli._output import Advance, Stopped, complain
+from warmfs.cli._output import Advance, complain
 from warmfs.cli._places import Place
+from warmfs.cli._signals import Stopped
 
 if TYPE_CHECKING:
     from warmfs._core.tree.links import Skipped
@@ -22,7 +23,10 @@ class Stoppable(Protocol):
 
 
 def run_stoppably(job: Stoppable, work: Callable[[], None], origin: Place, goal: Place) -> None:
-    """On a thread of its own, so that a signal cannot land between a request and its reply."""
+    """Call `work` on another thread, so that a signal cannot come between a request and its reply.
+
+    After a signal, wait for the job to cancel what it has begun.
+    """
     from warmfs._util.pool import Pool
 
     running = Pool("warmfs-cp", 1).submit(work)
@@ -57,10 +61,12 @@ class FileBytes(Progress):
         self._advance = advance
 
     def for_file(self, source: str, target: str) -> AbstractContextManager[Progress]:
-        return nullcontext(_Bytes(self._advance))
+        return nullcontext(BarProgress(self._advance))
 
 
-class _Bytes(Progress):
+class BarProgress(Progress):
+    """Moves a bar on by the progress of one file, or of one deletion."""
+
     def __init__(self, advance: Advance) -> None:
         self._advance, self._done = advance, 0
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import click
 
 from warmfs.cli._options import Size, json_flag
-from warmfs.cli._output import Stopped, describe_link, say, say_json
+from warmfs.cli._output import describe_link, say, say_json
+from warmfs.cli._signals import Stopped
 
 if TYPE_CHECKING:
     from warmfs.testing import GCSServer, Link

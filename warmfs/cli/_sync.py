@@ -10,7 +10,7 @@ from warmfs._stats import format_size
 from warmfs.cli._errors import Failures, explain
 from warmfs.cli._options import Option, follow_links, json_flag, storage_options, target_options
 from warmfs.cli._output import complain, counted, progress, say, say_json
-from warmfs.cli._places import keep_little, sources_and_target
+from warmfs.cli._places import shrink_cache, sources_and_target
 from warmfs.cli._running import FileBytes, report_skipped, run_stoppably
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def sync(
     """
     from warmfs._core.tree.sync.run import Options, Side, Sync
 
-    keep_little()
+    shrink_cache()
     [origin], goal = sources_and_target([source], target, options, target_options)
     began = time.perf_counter()
     ours, theirs = (Side(place.storage, place.location.literal) for place in (origin, goal))

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from warmfs.front._entry import resolve, storage_of
+from warmfs.testing._limits import LIMITS
 
 __all__: list[str] = []
 
@@ -26,7 +27,7 @@ __all__: list[str] = []
     "--limit",
     "limits",
     multiple=True,
-    type=click.Choice(["no-doubled-slash", "no-file-beside-directory", "no-backslash"]),
+    type=click.Choice(LIMITS),
     help="Names that the store cannot hold: a//b, p together with p/q, or a\\b. MinIO has the "
     "first two limits, and Azure the last.",
 )

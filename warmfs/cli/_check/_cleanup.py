@@ -52,7 +52,7 @@ class Cleanup:
     def _listed_files(self) -> list[str]:
         scratch, files = self.scratch, []
         waiting = [scratch.top] if scratch.store.can_list and not self._timeout else []
-        with suppress(OSError):  # The checks of listings have reported it.
+        with suppress(Exception):  # The checks of listings have reported it.
             while waiting:
                 directory = waiting.pop()
                 for path, entry in scratch.listing(directory).items():
@@ -113,7 +113,7 @@ class Cleanup:
             if inside and removed == inside:
                 kept = [each for each in find() or () if self.scratch.holds(each.path)]
                 self.left += [Leftover(kind, "the store keeps it after a delete")] * len(kept)
-        except OSError as error:
+        except Exception as error:
             self.notes.append(f"could not look for {kind}s: {explain(error)}")
             return False
         return True

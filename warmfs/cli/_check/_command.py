@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -9,8 +10,9 @@ import click
 from warmfs.cli._check._redaction import Redactor, without_secrets
 from warmfs.cli._errors import explain
 from warmfs.cli._options import Option, json_flag, nested, storage_options
-from warmfs.cli._output import Stopped, complain, progress
+from warmfs.cli._output import complain, progress
 from warmfs.cli._places import Place, places
+from warmfs.cli._signals import Stopped
 from warmfs.plugins import Capability
 
 if TYPE_CHECKING:
@@ -84,6 +86,7 @@ def _execute(run: "Run") -> None:
             running.result()
         except Stopped:
             run.scratch.cancelled.set()
-            complain(f"removing {run.scratch.url}; a second Ctrl-C quits at once")
+            with suppress(OSError):  # After SIGHUP the terminal is gone.
+                complain(f"removing {run.scratch.url}; a second Ctrl-C quits at once")
             running.wait()
             raise

@@ -47,10 +47,12 @@ class _S3Scratch(Scratch):
         from botocore.session import Session
 
         self._rivals: list[Callable[[], object]] = []
+        self._upload_keys: set[str] = set()
         given = dict(place.fs.storage_options)
         session: Any = Session(profile=given.get("profile"))
         for operation in ("PutObject", "CompleteMultipartUpload"):
             session.register(f"before-call.s3.{operation}", self._before_commit)
+        session.register("before-parameter-build.s3.CreateMultipartUpload", self._note_upload)
         # The headers show which keys botocore has found, and a store may quote them in an error.
         session.register("before-send.s3", lambda request, **_: redactor.learn(_text(request)))
         # With `local_expiry_check`, the store would not be asked to pin a read.
@@ -63,6 +65,9 @@ class _S3Scratch(Scratch):
         if self._rivals:
             self._rivals.pop()()
 
+    def _note_upload(self, params: dict[str, Any], **_: Any) -> None:
+        self._upload_keys.add(params["Key"])
+
     def commit_after(self, rival: Callable[[], object], writer: Writer) -> None:
         self._rivals.append(rival)
         try:
@@ -71,22 +76,26 @@ class _S3Scratch(Scratch):
             self._rivals.clear()
 
     def unfinished_uploads(self) -> list[Remnant]:
+        """Asks for each key by itself, since MinIO lists no uploads for a mere prefix."""
         return [
-            self._remnant("abort_multipart_upload", each, "UploadId")
-            for each in self._list("list_multipart_uploads", "Uploads")
+            self._remnant("abort_multipart_upload", upload, "UploadId")
+            for key in sorted(self._upload_keys)
+            for upload in self._list("list_multipart_uploads", key, "Uploads")
+            if upload["Key"] == key
         ]
 
     def kept_versions(self) -> list[Remnant]:
         """A delete marker counts as a version."""
-        markers = self._list("list_object_versions", "DeleteMarkers")
-        old = [v for v in self._list("list_object_versions", "Versions") if not v.get("IsLatest")]
-        # A marker goes last, since the version below it would come back.
-        return [self._remnant("delete_object", each, "VersionId") for each in (*old, *markers)]
+        listed = partial(self._list, "list_object_versions", f"{self._key}/")
+        old = [version for version in listed("Versions") if not version.get("IsLatest")]
+        # The markers go last, since removing one brings back the version below it.
+        entries = (*old, *listed("DeleteMarkers"))
+        return [self._remnant("delete_object", entry, "VersionId") for entry in entries]
 
-    def _list(self, operation: str, field: str) -> list[dict[str, Any]]:
+    def _list(self, operation: str, prefix: str, field: str) -> list[dict[str, Any]]:
         paginator = self.backend.official_client().get_paginator(operation)
         with _as_os_errors():
-            pages = paginator.paginate(Bucket=self._bucket, Prefix=f"{self._key}/", **self._payer)
+            pages = paginator.paginate(Bucket=self._bucket, Prefix=prefix, **self._payer)
             return [entry for page in pages for entry in page.get(field, ())]
 
     def _remnant(self, operation: str, entry: dict[str, Any], id_field: str) -> Remnant:

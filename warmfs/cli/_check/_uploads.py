@@ -8,7 +8,6 @@ from warmfs._util.checksums import CRCS
 from warmfs.cli._check import _logs
 from warmfs.cli._check._findings import Check, Finding, failed, ok, skipped, warning
 from warmfs.cli._check._scratch import IN_PARTS, ONE_REQUEST, TINY, Scratch, content
-from warmfs.cli._errors import explain
 from warmfs.errors import ChecksumError
 from warmfs.plugins import Capability, Writer
 from warmfs.plugins._parts import BUFFER_SIZE
@@ -73,19 +72,29 @@ def _abort_leaves_nothing(scratch: Scratch) -> Finding:
     scratch.put(name, old)
     with _logs.collected("warmfs", logging.WARNING) as warnings, scratch.writer(name) as writer:
         _send_parts(writer, content(IN_PARTS))
+        was_listed = _upload_is_listed(scratch, name)
     if not scratch.has_content(name, old):
         return failed("an aborted write changes the file, so a failed job can destroy it")
     if refusals := _logs.failed_cancellations(warnings):
         return failed(f"its parts stay, and may be charged for: {refusals[0]}")
-    try:
-        uploads = scratch.unfinished_uploads()
-    except OSError as error:
-        return warning(f"the old file stays, but uploads cannot be listed: {explain(error)}")
-    if uploads is None:
+    if was_listed is None:
         return ok("the old file stays")
-    if any(upload.path == scratch / name for upload in uploads):
+    if not was_listed:
+        return warning("the old file stays, but uploads cannot be listed to see if parts stay too")
+    if _upload_is_listed(scratch, name):
         return failed("the store keeps the parts of an aborted upload, and may charge for them")
     return ok("the old file stays, and no upload is left")
+
+
+def _upload_is_listed(scratch: Scratch, name: str) -> bool | None:
+    """None if the backend has no such listing, and False also if the store refuses it."""
+    try:
+        uploads = scratch.unfinished_uploads()
+    except TimeoutError:
+        raise
+    except OSError:
+        return False
+    return None if uploads is None else any(each.path == scratch / name for each in uploads)
 
 
 CHECKS = (

@@ -8,7 +8,8 @@ import pytest
 
 from warmfs.errors import UnsupportedError
 from warmfs.plugins import Capability, ListRequest
-from warmfs.testing._conformance._scratch import NO_FILE_BESIDE_DIRECTORY, Scratch
+from warmfs.testing._conformance._scratch import Scratch
+from warmfs.testing._limits import NO_FILE_BESIDE_DIRECTORY
 
 Files = dict[str, bytes]
 

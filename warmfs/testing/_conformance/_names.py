@@ -5,7 +5,8 @@ from contextlib import suppress
 import pytest
 
 from warmfs.plugins import Capability
-from warmfs.testing._conformance._scratch import NO_BACKSLASH, NO_DOUBLED_SLASH, Scratch
+from warmfs.testing._conformance._scratch import Scratch
+from warmfs.testing._limits import NO_BACKSLASH, NO_DOUBLED_SLASH
 
 # Within a group, a careless backend would take one name for another.
 GROUPS = {

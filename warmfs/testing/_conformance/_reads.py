@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import google_crc32c
 import pytest
 
+from warmfs._util.checksums import CRCS
 from warmfs.errors import FileChangedError
 from warmfs.plugins import Capability, ListRequest, ReadRequest
 from warmfs.testing._conformance._scratch import Recorder, Scratch, content
@@ -14,13 +15,13 @@ SIZE = 300_000  # More than one block, and no multiple of one.
 TREE = {"a1": b"1", "a2": b"22", "b": b"", "sub/c": b"333", "sub/deep/d": b"4444", "sub2/e": b"5"}
 
 
-class _Refusal(Exception):
+class _SinkError(Exception):
     pass
 
 
-class _Refusing(Recorder):
+class _FailingSink(Recorder):
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        raise _Refusal
+        raise _SinkError
 
 
 class ReadTests:
@@ -77,8 +78,8 @@ class ReadTests:
 
     def test_an_error_of_the_sink_passes_through(self, scratch: Scratch) -> None:
         request = ReadRequest(scratch.put("file", b"content"), 0, 7)
-        with pytest.raises(_Refusal):
-            scratch.backend.retry.call(lambda: scratch.backend.read(request, _Refusing()))
+        with pytest.raises(_SinkError):
+            scratch.backend.retry.call(lambda: scratch.backend.read(request, _FailingSink()))
 
     def test_threads_share_the_backend(self, scratch: Scratch) -> None:
         data = content(SIZE)
@@ -92,6 +93,7 @@ class ReadTests:
         data = content(1000)
         path = scratch.put("file", data)
         right = [None, ("crc32c", google_crc32c.value(data)), ("crc32", zlib.crc32(data))]
+        right.append(("crc64nvme", CRCS["crc64nvme"].extend(data, 0)))
         for stat in (scratch.stat(path), scratch.read(path, 10, 20).stat):
             assert stat
             assert stat.checksum in right

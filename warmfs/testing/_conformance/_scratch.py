@@ -11,13 +11,9 @@ import pytest
 from warmfs._core.tree.paths import below, join
 from warmfs.front import WarmFileSystem
 from warmfs.plugins import Capability, FileStat, ListRequest, ReadRequest
+from warmfs.testing._limits import LIMITS
 
 PutFile = Callable[[str, bytes], object]
-
-NO_DOUBLED_SLASH = "no-doubled-slash"
-NO_FILE_BESIDE_DIRECTORY = "no-file-beside-directory"
-NO_BACKSLASH = "no-backslash"
-LIMITS = (NO_DOUBLED_SLASH, NO_FILE_BESIDE_DIRECTORY, NO_BACKSLASH)
 
 
 def content(size: int, seed: int = 0) -> bytes:

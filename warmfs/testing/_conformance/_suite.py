@@ -15,7 +15,9 @@ from warmfs.testing._conformance._writes import OptionalTests, WriteTests
 
 
 class BackendConformance(KindTests, ReadTests, NameTests, WriteTests, OptionalTests):
-    """Inherit from this in a pytest module, and define the fixture `url`:
+    """Tests that a backend keeps its contracts.
+
+    Inherit from this in a pytest module, and define the fixture `url`:
 
         class TestMine(BackendConformance):
             @pytest.fixture
@@ -38,14 +40,18 @@ class BackendConformance(KindTests, ReadTests, NameTests, WriteTests, OptionalTe
 
     @pytest.fixture
     def put_file(self) -> PutFile | None:
-        """For a read-only backend: a function of a backend's path and bytes, which creates or
-        replaces that file and creates its parents. Removing the files is then up to you."""
+        """For a read-only backend, a function `put_file(path, data)` that stores a file.
+
+        It creates or replaces the file, and creates its parents. Removing the files is up to you.
+        """
         return None
 
     @pytest.fixture
     def limits(self) -> Collection[str]:
-        """Names that an object store cannot hold: "no-doubled-slash" for "a//b", "no-backslash",
-        and "no-file-beside-directory" for "p" with "p/q". Their tests check that nothing is lost.
+        """The kinds of name that the store cannot hold.
+
+        They are "no-doubled-slash" for "a//b", "no-backslash", and "no-file-beside-directory" for
+        "p" together with "p/q". Their tests then check that a refusal loses nothing.
         """
         return ()
 
@@ -57,6 +63,7 @@ class BackendConformance(KindTests, ReadTests, NameTests, WriteTests, OptionalTe
         put_file: PutFile | None,
         limits: Collection[str],
     ) -> Iterator[Scratch]:
+        """One test's directory."""
         # No answer may come from the stat cache, or it could hide the backend's.
         fs, top = resolve(url, {**storage_options, "cache_timeout": 0})
         place = Scratch(fs, top, f"warmfs-conformance-{uuid.uuid4().hex}", put_file, limits)

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmfs.testing._server._access import Access
 from warmfs.testing._server._content import Content
-from warmfs.testing._server._edge import Edge
+from warmfs.testing._server._edge import EdgeCache
 from warmfs.testing._server._faults import Fault, with_flipped_bit
 from warmfs.testing._server._messages import Json, Refusal, Reply, Request, integer
 from warmfs.testing._server._store import Conditions, Object, Store, Target
@@ -38,7 +38,7 @@ class State:
     page_size: int
     store: Store = field(default_factory=Store)
     access: Access = field(default_factory=Access)
-    edge: Edge = field(default_factory=Edge)
+    edge: EdgeCache = field(default_factory=EdgeCache)
     # Uploads by their id, guarded by the store's lock.
     resumables: dict[str, Resumable] = field(default_factory=dict)
     multiparts: dict[str, Multipart] = field(default_factory=dict)
@@ -103,12 +103,12 @@ class Call:
             and state.access.is_public(request.bucket)
             and not state.store.bucket(request.bucket).requester_pays
         )
-        if cacheable and (cached := state.edge.recall(request)):
+        if cacheable and (cached := state.edge.get(request)):
             return cached
         item = state.store.find(request.bucket, request.name, self.number("generation"))
         self.conditions().check(item)
         if cacheable:
-            state.edge.keep(request, item)
+            state.edge.put(request, item)
         return item
 
     def target(self, fields: Json) -> Target:

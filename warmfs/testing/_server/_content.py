@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
+import mmap
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import accumulate
 
 from warmfs._util.checksums import CRCS, crc32c
@@ -12,10 +14,11 @@ from warmfs.testing._server._messages import Refusal
 # MD5 runs at about 600 MB/s, slower than the link it would be timed with. Larger objects have one
 # only if their uploader sent it.
 _MD5_LIMIT = 32 << 20
+_HUGE_PAGE = 2 << 20
 
 
 class Content:
-    """Immutable bytes. Those made by `join` have no MD5, like the service's composite objects."""
+    """Immutable bytes. A composite one has no MD5, like the service's composite objects."""
 
     __slots__ = ("_crc", "_md5", "_offsets", "_pieces", "has_md5", "size")
 
@@ -97,3 +100,13 @@ def claimed_hashes(headers: Mapping[str, str]) -> dict[str, str | None]:
             raise Refusal(400, f"Invalid x-goog-hash: {entry!r}", "InvalidDigest")
         claimed[name] = value
     return claimed
+
+
+def allocate(size: int) -> memoryview:
+    """Fresh memory, in huge pages if it is large: faults on small ones are slower than the link."""
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return memoryview(bytearray(size))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)

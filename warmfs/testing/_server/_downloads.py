@@ -9,7 +9,7 @@ from warmfs.testing._server._call import Call
 from warmfs.testing._server._faults import with_flipped_bit
 from warmfs.testing._server._messages import Refusal, Reply, Request
 from warmfs.testing._server._resources import headers_from_fields
-from warmfs.testing._server._store import Object
+from warmfs.testing._server._store import PRECONDITION_FAILED, Object
 
 _RANGE = re.compile(r"bytes=(\d{0,19})-(\d{0,19})")
 
@@ -85,7 +85,7 @@ def version_headers(item: Object) -> dict[str, str]:
 def _check_etag(request: Request, etag: str) -> None:
     accepted = ("*", etag.strip('"'))
     if request.headers.get("if-match", "*").strip('"') not in accepted:
-        raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+        raise Refusal(412, PRECONDITION_FAILED)
     if request.headers.get("if-none-match", "").strip('"') in accepted:
         raise Refusal(304, "Not Modified")
 

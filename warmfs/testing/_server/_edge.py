@@ -11,18 +11,18 @@ _DEFAULT_POLICY = "public, max-age=3600"
 _MAX_ENTRIES = 256
 
 
-class Edge:
+class EdgeCache:
     """Objects by URL. As in the service, a request's Cache-Control has no say."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entries: dict[str, tuple[float, Object]] = {}
 
-    def recall(self, request: Request) -> Object | None:
+    def get(self, request: Request) -> Object | None:
         expires, item = self._entries.get(_url(request), (0.0, None))
         return item if time.monotonic() < expires else None
 
-    def keep(self, request: Request, item: Object) -> None:
+    def put(self, request: Request, item: Object) -> None:
         policy = item.fields.get("cacheControl", _DEFAULT_POLICY)
         age = re.search(r"max-age=(\d{1,10})", policy)
         if not age or re.search("private|no-cache|no-store", policy) or "kmsKeyName" in item.fields:

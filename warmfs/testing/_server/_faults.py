@@ -1,4 +1,4 @@
-"""Scripted faults: which requests they strike, and what they do."""
+"""Scripted faults: which requests they match, and what they do."""
 
 import random
 import threading
@@ -13,22 +13,29 @@ from warmfs.testing._server._messages import Kind, Request
 class Fault:
     """Something that goes wrong, for `GCSServer.inject`.
 
-    A request is offered to the faults in the order they were injected, and the first to fire takes
-    it, so several with `times=1` play as a script. One fault may combine several effects.
+    By default it fires on every request. Faults are tried in the order in which they were injected,
+    and only the first that fires applies, so several with `times=1` happen one after another. One
+    fault may combine several effects.
     """
 
     # Which requests match. By default, all.
     kind: str | Collection[str] | None = None
+    """Match only these kinds of request, such as "download", "stat", "list" or "upload". The error
+    for an unknown kind lists them all."""
     name: str | None = None
+    """Match only requests for this object, named without its bucket."""
     when: Callable[[Request], object] | None = None
+    """Match only if this returns true. It gets the request, as in `GCSServer.requests`."""
 
     # Which of those it fires on. By default, all.
     skip: int = 0
-    """Let this many pass first."""
+    """Let this many matching requests pass first."""
     every: int = 1
-    """Then fire on the nth, the 2nth and so on."""
+    """Then fire on every nth one."""
     probability: float = 1.0
+    """Fire with this probability, where it otherwise would."""
     seed: int = 0
+    """The seed of the random numbers for `probability`."""
     times: int | None = None
     """Stop after firing this often."""
 
@@ -63,7 +70,7 @@ class Fault:
     """Rewrite at most this many bytes, and hand out a token for the rest."""
 
     fired: int = field(default=0, init=False)
-    """How many requests it has taken."""
+    """How often it has fired."""
 
     def __post_init__(self) -> None:
         self._kinds = {self.kind} if isinstance(self.kind, str) else set(self.kind or ())
@@ -96,7 +103,7 @@ class Fault:
 NO_FAULT = Fault()
 
 
-class Script:
+class Faults:
     """The injected faults."""
 
     def __init__(self) -> None:
@@ -111,7 +118,8 @@ class Script:
         with self._lock:
             self._faults = []
 
-    def draw(self, request: Request) -> Fault:
+    def match(self, request: Request) -> Fault:
+        """The first fault that fires on the request, or `NO_FAULT`."""
         if not self._faults:
             return NO_FAULT
         with self._lock:

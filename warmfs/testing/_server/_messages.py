@@ -1,4 +1,4 @@
-"""Requests, replies and refusals, apart from any socket."""
+"""Requests, replies and error responses, apart from any socket."""
 
 import json
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ Kind = Literal[
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """An entry of the request log. It appears on arrival, and is never behind the reply."""
+    """An entry of the request log. It is added on arrival, and filled in ahead of the reply."""
 
     method: str
     path: str

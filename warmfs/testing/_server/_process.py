@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import random
 import signal
 import subprocess
 import sys
@@ -16,26 +15,13 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, cast
 from warmfs.testing._server._content import Content
 from warmfs.testing._server._faults import Fault
 from warmfs.testing._server._link import Link
+from warmfs.testing._server._seeded import seeded_bytes
 from warmfs.testing._server._server import GCSServer
-from warmfs.testing._server._wire import allocate
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# Seeded data repeats with this period. It is prime, so no block or request size divides it, and
-# data from a wrong offset does not compare equal.
-SEED_PERIOD = 1_048_573
-
 _PARENT_POLL = 0.2  # Seconds.
-
-
-def seeded_bytes(seed: int, size: int) -> memoryview:
-    """What `ServerProcess.put_seeded` stores."""
-    period = random.Random(seed).randbytes(min(size, SEED_PERIOD))
-    data = allocate(size)
-    for start in range(0, size, SEED_PERIOD):
-        data[start : start + SEED_PERIOD] = period[: size - start]
-    return data
 
 
 class Counters(NamedTuple):

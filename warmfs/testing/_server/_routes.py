@@ -14,7 +14,7 @@ _Route = tuple[Kind, Handler]
 
 
 def route(call: Call) -> Handler:
-    """Fill in what the request is, changing nothing else, so that faults can match on it."""
+    """Set the request's kind, bucket and name, for faults to match on, and return its handler."""
     request = call.request
     match [unquote(segment) for segment in request.path.split("/")[1:]]:
         case ["download", "storage", "v1", "b", bucket, "o", name]:
@@ -114,7 +114,7 @@ def _upload_route(call: Call) -> _Route:
         return "upload_status" if asks else "upload_chunk", _uploads.resume
     if request.method != "POST":
         return _UNKNOWN
-    with suppress(Refusal):  # The handler meets it again.
+    with suppress(Refusal):  # The handler will raise it again.
         request.name = request.query.get("name") or _uploads.split_upload(call)[0].get("name", "")
     if request.query.get("uploadType") == "resumable":
         return "upload_start", _uploads.start

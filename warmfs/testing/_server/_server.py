@@ -21,7 +21,8 @@ from warmfs.testing._server._wire import Listener, listen
 class GCSServer:
     """A strict stand-in for Google Cloud Storage on 127.0.0.1, with its objects in memory.
 
-    It serves from its creation until `close`, or the end of a `with` block:
+    It serves from its creation until `close`, or the end of a `with` block. `warmfs serve` runs it
+    as a command.
 
         with GCSServer() as server:
             server.put("bucket", "key", b"data")
@@ -136,6 +137,7 @@ class GCSServer:
             return object_resource(self._store.find(bucket, name), self.url)
 
     def delete(self, bucket: str, name: str) -> None:
+        """Delete an object. A bucket with versioning keeps its generation."""
         with _as_builtin_errors(), self._store.lock:
             self._store.delete(self._store.find(bucket, name))
 
@@ -160,24 +162,30 @@ class GCSServer:
 
     @property
     def requests(self) -> list[Request]:
-        """The requests since `clear_log`, in order of arrival. Calls in a batch follow it."""
+        """The requests since `clear_log`, in order of arrival. A batch is followed by its calls.
+
+        Each has `kind`, `method`, `bucket`, `name`, `query`, `headers`, `range`, `token`, `status`,
+        `bytes_sent` and `bytes_received`.
+        """
         return self._service.log.copy()
 
     @property
     def bytes_sent(self) -> int:
-        """How much object data went out in answer to those requests."""
+        """How many bytes of objects the server has sent since `clear_log`."""
         return sum(r.bytes_sent for r in self.requests if r.kind == "download" and r.status < 300)
 
     def clear_log(self) -> None:
+        """Empty `requests`, and so reset `bytes_sent`."""
         self._service.log.clear()
 
     def inject(self, fault: Fault) -> Fault:
         """Add a fault after those already injected, and return it."""
-        self._service.script.add(fault)
+        self._service.faults.add(fault)
         return fault
 
     def clear_faults(self) -> None:
-        self._service.script.clear()
+        """Remove every injected fault. A request that hangs already goes on hanging."""
+        self._service.faults.clear()
 
     def grant(self, identity: str | None, bucket: str, *permissions: str) -> None:
         """Set what `identity` may do in `bucket` ("*" for all). The first grant ends open access.
@@ -187,6 +195,7 @@ class GCSServer:
         "create" (which covers patching) and "delete" on objects and folders, and "admin" on buckets
         and their operations. Overwriting needs "delete". An unknown token gets 401, a missing
         permission 403.
+
         Objects that everyone may get are cached by URL, as their Cache-Control allows, and by
         default for an hour.
         """

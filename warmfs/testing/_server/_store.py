@@ -47,6 +47,9 @@ class Object:
         return f'"{content.md5().hex()}"' if content.has_md5 else f'"{self.generation:032x}-1"'
 
 
+PRECONDITION_FAILED = "At least one of the pre-conditions you specified did not hold."
+
+
 class Conditions(NamedTuple):
     """Preconditions. A missing object has generation 0."""
 
@@ -71,7 +74,7 @@ class Conditions(NamedTuple):
             or self.metageneration_match not in (None, metageneration)
             or (found is None and self.generation_not_match is not None)
         ):
-            raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+            raise Refusal(412, PRECONDITION_FAILED)
         if self.generation_not_match == generation or self.metageneration_not_match == (
             metageneration
         ):

@@ -5,7 +5,6 @@ request, and the server has to share its cores with the client that is being tim
 """
 
 import itertools
-import mmap
 import socket
 import ssl
 import struct
@@ -16,8 +15,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from warmfs._util.fork import reset_after_fork
+from warmfs.testing._server._content import allocate
 from warmfs.testing._server._faults import Fault
-from warmfs.testing._server._link import MAX_PIECE, Lane, Link
+from warmfs.testing._server._link import MAX_CHUNK, Link, RateLimiter
 from warmfs.testing._server._messages import Reply, Request
 from warmfs.testing._server._service import Service
 
@@ -26,7 +26,6 @@ _MAX_HEAD = 64 * 1024
 _MAX_BODY = 5 << 30
 # A body up to this size goes out with its headers, in one write after one sleep.
 _SMALL_BODY = 128 * 1024
-_HUGE_PAGE = 2 << 20
 
 
 def listen(port: int) -> socket.socket:
@@ -41,8 +40,8 @@ class Listener:
     ) -> None:
         self.service = service
         self.latency = link.latency if link else 0.0
-        self.down = Lane(link) if link else None
-        self.up = Lane(link) if link else None
+        self.down = RateLimiter(link) if link else None
+        self.up = RateLimiter(link) if link else None
         self._socket = sock
         self._tls = tls
         self._open: set[socket.socket] = set()
@@ -84,13 +83,13 @@ class Listener:
                 self.service.closing.wait(0.01)  # Out of descriptors, perhaps: do not spin.
                 continue
             thread = threading.Thread(
-                target=self._converse, args=(sock, next(numbers)), name="gcs-server", daemon=True
+                target=self._serve, args=(sock, next(numbers)), name="gcs-server", daemon=True
             )
             self._open.add(sock)
             self._threads.add(thread)
             thread.start()
 
-    def _converse(self, sock: socket.socket, number: int) -> None:
+    def _serve(self, sock: socket.socket, number: int) -> None:
         try:
             with suppress(OSError, EOFError):  # Clients hang up whenever they like.
                 _Connection(self, sock, number).run()
@@ -141,11 +140,11 @@ class _Connection:
                 return
             del reply  # An idle connection must not keep a deleted object in memory.
 
-    def _wait(self, lane: Lane | None = None, size: int = 0) -> None:
+    def _wait(self, limiter: RateLimiter | None = None, size: int = 0) -> None:
         """Sleep until the link has carried everything so far, and `size` more bytes."""
         now = time.monotonic()
-        if lane:
-            self._due = lane.book(size, self._due, now)
+        if limiter:
+            self._due = limiter.reserve(size, self._due, now)
         if self._due > now:
             time.sleep(self._due - now)
 
@@ -182,11 +181,11 @@ class _Connection:
         view = allocate(size)
         filled = min(size, len(self._unread))
         view[:filled], self._unread = self._unread[:filled], self._unread[filled:]
-        lane = self._listener.up
-        step = lane.piece if lane else MAX_PIECE
+        limiter = self._listener.up
+        step = limiter.chunk_size if limiter else MAX_CHUNK
         for start in range(0, size, step):
             stop = min(start + step, size)
-            self._wait(lane, stop - start)
+            self._wait(limiter, stop - start)
             while filled < stop:
                 count = self._socket.recv_into(view[filled:stop])
                 if not count:
@@ -202,10 +201,10 @@ class _Connection:
         before, after = b"", b""
         if reply.chunked and request.method != "HEAD":
             before, after = (b"%x\r\n" % size, b"\r\n0\r\n\r\n") if size else (b"", b"0\r\n\r\n")
-        lane = self._listener.down
-        step = lane.piece if lane else MAX_PIECE
+        limiter = self._listener.down
+        step = limiter.chunk_size if limiter else MAX_CHUNK
         if size <= min(step, _SMALL_BODY) and fault.cut_after is fault.hang_after is None:
-            self._wait(lane, size)
+            self._wait(limiter, size)
             self._write(request, b"".join([head, before, *body, after]), size)
             return True
 
@@ -213,22 +212,22 @@ class _Connection:
         self._socket.sendall(head + before)
         stop = size if fault.cut_after is None else min(fault.cut_after, size)
         pause = stop if fault.hang_after is None else min(fault.hang_after, stop)
-        for piece in _pieces(body, 0, pause, step):
-            self._wait(lane, len(piece))
-            self._write(request, piece, len(piece))
+        for chunk in _chunks(body, 0, pause, step):
+            self._wait(limiter, len(chunk))
+            self._write(request, chunk, len(chunk))
         if fault.hang_after is not None and pause < size:
             self._listener.service.hang(fault)
             if self._listener.service.closing.is_set():
                 return False
-        for piece in _pieces(body, pause, stop, step):
-            self._wait(lane, len(piece))
-            self._write(request, piece, len(piece))
+        for chunk in _chunks(body, pause, stop, step):
+            self._wait(limiter, len(chunk))
+            self._write(request, chunk, len(chunk))
         if stop == size and after:
             self._socket.sendall(after)
         return stop == size
 
     def _write(self, request: Request, data: bytes | memoryview, counted: int) -> None:
-        # Counted first, so that the log is never behind what the client has seen.
+        # Counted before sending, so that a client never has bytes that the log lacks.
         request.bytes_sent += counted
         try:
             self._socket.sendall(data)
@@ -237,7 +236,7 @@ class _Connection:
             raise
 
 
-def _pieces(
+def _chunks(
     body: Sequence[bytes | memoryview], start: int, stop: int, step: int
 ) -> Iterator[memoryview]:
     """The bytes from `start` to `stop`, at most `step` at a time."""
@@ -246,13 +245,3 @@ def _pieces(
         for offset in range(0, len(wanted), step):
             yield wanted[offset : offset + step]
         start, stop = start - len(part), stop - len(part)
-
-
-def allocate(size: int) -> memoryview:
-    """Fresh memory. Large amounts come in huge pages, as faults on small ones outlast the link."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(bytearray(size))
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)

@@ -64,7 +64,7 @@ def _verified_body(call: Call) -> Content:
         raise Refusal(400, "This server does not simulate the XML API's copy.", "NotImplemented")
     content = call.received(call.body)
     if call.request.kind == "multipart_part":
-        content.has_md5 = False  # Together, the parts are a large object.
+        content.has_md5 = False  # Hashing every part would be slower than the link.
     content.verify(claimed_hashes(call.request.headers))
     return content
 

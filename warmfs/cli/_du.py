@@ -32,7 +32,10 @@ from warmfs.plugins import FileStat
 def du(
     urls: Sequence[str], max_depth: int, summarize: bool, as_json: bool, options: Sequence[Option]
 ) -> None:
-    """Add up the files of a directory, or of each match of a pattern."""
+    """Add up the files of a directory, or of each match.
+
+    URL may be a pattern.
+    """
     if summarize and max_depth:
         raise click.UsageError("-s and -d contradict each other")
     failures = Failures()

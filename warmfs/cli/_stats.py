@@ -1,5 +1,6 @@
 """`warmfs stats`."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from warmfs._observing.processes import Process
     from warmfs._observing.tally import Tally
 
-# Rates are averages over so long. It is also how soon a cause shows that is new in a long job.
+# Rates are averaged over this window, and a new cause of slowness in a long job shows within it.
 _RECENT_SECONDS = 10.0
 _CLEAR_SCREEN = b"\x1b[H\x1b[J"
 _NO_JOB = "no job of this user is using warmfs on this machine"
@@ -55,7 +56,7 @@ class _Job(NamedTuple):
 
 
 def _figures(stats: Stats) -> dict[str, Any]:
-    """The transport would be this command's, and not the job's."""
+    """Without the fields that would describe this command's process instead of the job's."""
     figures = stats.as_dict()
     return {name: figures[name] for name in figures if name not in ("transport", "other_processes")}
 
@@ -68,7 +69,7 @@ def _figures(stats: Stats) -> dict[str, Any]:
     "--interval",
     type=click.FloatRange(min=0.1, max=3600),
     metavar="SECONDS",
-    help="Watch, with so long between two looks. The default is 2.",
+    help="Watch, and refresh this often. The default is 2.",
 )
 @json_flag
 def stats(pid: int | None, watch: bool, interval: float | None, as_json: bool) -> None:
@@ -79,7 +80,7 @@ def stats(pid: int | None, watch: bool, interval: float | None, as_json: bool) -
     from warmfs._observing import processes
     from warmfs._observing.recorder import running_jobs
 
-    if interval != interval:  # "nan" is in any range.
+    if interval is not None and math.isnan(interval):  # click finds "nan" to be in any range.
         raise click.BadParameter("expected a number", param_hint="--interval")
     top = processes.find(pid) if pid else None
     if pid and not top:
