@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TESTS := $(BIN)/python -m pytest -q -n auto
+QUICK := --ignore tests/heavy -m "not slow"
 
 # What exercises the C extension, or the fallback in its place.
 TRANSPORT_TESTS := $(wildcard tests/backends/test_http*.py) tests/backends/test_target.py \
@@ -12,13 +13,20 @@ AZURITE := $(VENV)/azurite/node_modules/.bin/azurite-blob
 STRICT := -Wall -Wextra -Werror
 SANITIZE := -g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-all test-fallback test-sanitized lint bench soak
+# Hundreds of tests start a Python, and without cached bytecode each would compile warmfs again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The Python that `make test-newest` runs on.
+NEWEST ?= python3.15
+
+.PHONY: demo test test-all test-fallback test-sanitized test-newest test-lowest \
+	lint docs dist bench soak
 
 demo: $(VENV)/.has-checkpoint
 	$(BIN)/warmfs demo
 
 test: $(EXTENSION)
-	$(TESTS) --ignore tests/heavy
+	$(TESTS) $(QUICK)
 
 test-fallback: $(VENV)/.has-dev
 	WARMFS_PURE_PYTHON=1 $(TESTS) $(TRANSPORT_TESTS) \
@@ -40,9 +48,27 @@ test-sanitized: $(VENV)/.has-dev
 		$(abspath $(BIN))/python -m pytest -q -n auto $(TRANSPORT_TESTS) \
 		-k "not pycurl and not budget and not test_forks_"
 
-# What needs torch, pandas, Dask and the other consumers, or builds a fresh environment.
-test-all: $(VENV)/.has-consumers $(AZURITE)
-	PATH="$(abspath $(dir $(AZURITE))):$$PATH" $(TESTS) tests/heavy
+# Every test: also the slow ones, and tests/heavy, which needs torch, pandas, Dask and the like.
+test-all: $(VENV)/.has-consumers $(AZURITE) $(EXTENSION)
+	PATH="$(abspath $(dir $(AZURITE))):$$PATH" $(TESTS)
+
+# The quick tests on the wheel, in a new environment. They come from the source archive, whose own
+# copy of the package is removed. test-lowest holds each of warmfs's requirements to its lower
+# bound, and takes the oldest test tools that go with them.
+test-newest: ITS_PYTHON = $(NEWEST)
+test-lowest: ITS_PYTHON = $(abspath $(BIN))/python
+test-lowest: RESOLUTION = --resolution lowest-direct --constraints lowest.txt
+test-newest test-lowest: dist
+	rm -rf build/$@ && mkdir -p build/$@
+	tar -xzf dist/*.tar.gz -C build/$@ --strip-components 1 && rm -r build/$@/warmfs
+	sed -n '/^dependencies/,/^suite/p' pyproject.toml | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' \
+		| sed 's/>=/==/' >build/$@/lowest.txt
+	cd build/$@ && export VIRTUAL_ENV=.venv && UV=$(abspath $(BIN))/uv \
+		&& $$UV venv -q --python $(ITS_PYTHON) \
+		&& $$UV pip install -q $(RESOLUTION) --requirements pyproject.toml --extra suite \
+		&& $$UV pip install -q --no-deps ../../dist/*.whl \
+		&& .venv/bin/warmfs --version | grep -w native \
+		&& .venv/bin/python -m pytest -q -n auto $(QUICK)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -50,8 +76,16 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build
+
+# The source archive, and from it the wheel.
+dist: $(VENV)/.has-dev
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks $(or $(ARGS),--chart docs/benchmarks.svg)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.has-dev
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -1,7 +1,7 @@
 """Compiles the C extension: as hatchling's build hook, or in place with `python hatch_build.py`.
 
-`CC`, `CFLAGS` and `LDFLAGS` are honoured. A wheel is still built if the compiler is missing or
-fails, and warmfs then runs on pycurl's callbacks.
+`CC`, `CFLAGS`, `LDFLAGS` and macOS's `ARCHFLAGS` are honoured. A wheel is still built if the
+compiler is missing or fails, and warmfs then runs on pycurl's callbacks.
 """
 
 import os
@@ -32,6 +32,7 @@ def compile_extension(output: Path) -> None:
             *compiler,
             *("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread", *linking),
             *(f"-I{folder}" for folder in includes),
+            *shlex.split(os.environ.get("ARCHFLAGS", "")),
             *shlex.split(os.environ.get("CFLAGS", "")),
             *sorted(map(str, (ROOT / "warmfs/_util/csrc").glob("*.c"))),
             *shlex.split(os.environ.get("LDFLAGS", "")),

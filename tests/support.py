@@ -17,6 +17,9 @@ from warmfs.front import WarmFileSystem
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).parent.parent
 
+# From 3.12, Python warns at any fork of a process that has threads. The tests do that on purpose.
+_MAY_FORK = ["-W", "ignore:This process:DeprecationWarning"]
+
 
 def content(size, seed=0):
     return random.Random(seed).randbytes(size)
@@ -69,7 +72,7 @@ def start_script(source, *arguments, **environment):
         "from tests import loopback; import sys; sys.addaudithook(loopback.refuse_other_hosts)"
     )
     return subprocess.Popen(
-        [sys.executable, "-c", f"{prelude}\n{textwrap.dedent(source)}", *map(str, arguments)],
+        [sys.executable, *_MAY_FORK, "-c", f"{prelude}\n{textwrap.dedent(source)}", *map(str, arguments)],
         cwd=ROOT,
         env=os.environ | {name: str(value) for name, value in environment.items()},
         stdin=subprocess.PIPE,

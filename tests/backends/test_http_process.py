@@ -162,6 +162,7 @@ for _ in range(3):  # With no descriptor, with one, and with two.
     os.close(hoard.pop())
 for _ in range(8):
     os.close(hoard.pop())
+results.clear()  # An older libcurl needs fewer descriptors, so one of those may have succeeded.
 pool.connections._shortage = (0, 0)  # As if some time had passed.
 threads = [threading.Thread(target=get) for _ in range(32)]
 [thread.start() for thread in threads], [thread.join() for thread in threads]

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import venv
 
 import pytest
@@ -92,6 +93,9 @@ class Environment:
         self.pip("install", "--no-compile", *requirements)
         self.pip("check")
 
+    def check_demo(self):
+        assert b"Every byte matched" in self.output("warmfs", "demo", "--size", "8MiB")
+
     def transport(self):
         return self.output("warmfs", "--version").decode().splitlines()[1].split()[1]
 
@@ -130,6 +134,7 @@ def test_from_the_git_url_alone(environment):
     repository = f"git+{ROOT.as_uri()}"  # What is committed, so a file never added is missed.
     environment.install(repository)
     assert environment.transport() == "native"
+    environment.check_demo()
     check_job_and_command(environment, "gs")
     assert "gcsfs" in environment.error("python", "unchanged.py", URLS[0])
 
@@ -170,12 +175,26 @@ def test_without_a_compiler_and_then_editable(environment, server):
     assert environment.transport() == "native"
 
 
+def source_archive(dist):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", dist]
+    subprocess.run(build, cwd=ROOT, check=True)
+    (archive,) = dist.iterdir()
+    return archive
+
+
+def test_from_the_source_archive(environment):
+    archive = source_archive(environment.folder / "dist")
+    with tarfile.open(archive) as contents:
+        assert [name for name in contents.getnames() if name.endswith((".so", ".pyc"))] == []
+    environment.install(archive)
+    assert environment.transport() == "native"
+    environment.check_demo()
+
+
 def test_a_wheel_beside_the_libraries_that_users_have(environment):
     # As a release is made: the wheel comes from the source archive.
     dist = environment.folder / "dist"
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", dist]
-    subprocess.run(build, cwd=ROOT, check=True)
-    environment.pip("wheel", "--no-deps", "-w", dist, *dist.iterdir(), ROOT / "takeover")
+    environment.pip("wheel", "--no-deps", "-w", dist, source_archive(dist), ROOT / "takeover")
     (wheel,), (takeover,) = dist.glob("warmfs-*.whl"), dist.glob("warmfs_takeover-*.whl")
 
     assert "-cp311-abi3-" in wheel.name
@@ -186,6 +205,7 @@ def test_a_wheel_beside_the_libraries_that_users_have(environment):
     assert before <= set(environment.pip("freeze").splitlines())  # Nothing had to change version.
     check_job_and_command(environment, "gs")
     check_job_and_command(environment, "s3")
+    environment.check_demo()
     assert environment.transport() == "native"
 
     assert environment.who_serves(URLS[0]) == ["gcsfs", "gcsfs"]
