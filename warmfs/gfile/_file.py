@@ -150,6 +150,7 @@ class GFile:
         return self
 
     def __next__(self) -> Any:
+        """The next line. Raises `StopIteration` at the end of the file."""
         if line := self.readline():
             return line
         raise StopIteration
