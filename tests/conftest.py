@@ -1,5 +1,6 @@
 """Keeps every test on loopback, and gives each a fresh warmfs."""
 
+import gc
 import os
 
 import pytest
@@ -7,6 +8,13 @@ import pytest
 from tests import loopback
 
 loopback.enforce()
+
+
+def pytest_collection_finish():
+    # A full garbage collection of the libraries and of thousands of tests takes most of a second.
+    # The servers in this process would pause with it, and warmfs would hedge its requests.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

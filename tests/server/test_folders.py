@@ -30,6 +30,7 @@ def test_folders_outlive_their_objects_and_show_only_on_request(server, client, 
 
 
 def test_a_move_creates_folders(server, tree):
+    pytest.importorskip("google.cloud.storage", minversion="3.1")  # For `move_blob`.
     tree.move_blob(tree.blob("e"), "f/g/e")
     assert server.folders("tree") == ["a/", "a/b/", "f/", "f/g/"]
 

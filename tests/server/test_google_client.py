@@ -120,6 +120,7 @@ def test_patch_changes_only_the_metageneration(server, bucket):
 
 
 def test_gzip_objects_inflate_or_come_raw(server, bucket):
+    pytest.importorskip("google.cloud.storage", minversion="3.8")  # 3.0 fails with urllib3 2.8.
     stored = gzip.compress(b"text" * 100)
     server.put("data", "key", stored, contentEncoding="gzip")
     assert bucket.blob("key").download_as_bytes() == b"text" * 100
@@ -143,6 +144,7 @@ def test_compose(server, bucket):
 
 
 def test_rewrite_copy_and_move(server, client, bucket):
+    pytest.importorskip("google.cloud.storage", minversion="3.1")  # For `move_blob`.
     server.put("data", "a/source", b"0123456789", content_type="a/b")
     server.inject(Fault(kind="rewrite", rewrite_step=4))
     other = client.create_bucket("other")

@@ -40,6 +40,7 @@ def test_gcsfs_writes(server, fs, consistency):
 
 
 def test_gcsfs_carries_on_after_a_short_308(server, fs):
+    pytest.importorskip("gcsfs", minversion="2026")  # 2025.3 then sends a chunk of a wrong size.
     server.inject(Fault(kind="upload_chunk", short_308=300_000, times=1))
     fs.pipe_file("data/key", DATA, chunksize=5 << 20)
     assert server.get("data", "key") == DATA

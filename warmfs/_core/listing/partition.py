@@ -6,10 +6,9 @@ always cover every name once.
 """
 
 from dataclasses import dataclass
-from os.path import commonprefix
 from string import ascii_lowercase, ascii_uppercase, digits
 
-from warmfs._core.tree.paths import object_key
+from warmfs._core.tree.paths import common_prefix, object_key
 from warmfs.plugins import FileStat
 
 MAX_RANGES = 16
@@ -17,10 +16,6 @@ MAX_RANGES = 16
 MIN_ENTRIES = 3000
 # Each boundary adds a request. Eight are allowed from the start, and one more for every four pages.
 _FIRST_BOUNDARIES, _PAGES_PER_BOUNDARY = 8, 4
-
-
-def _shared_length(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))  # noqa: RUF071 (characters are meant, not whole names)
 
 
 @dataclass(eq=False, slots=True)
@@ -80,8 +75,8 @@ class Partition:
     def _divide(self, current: NameRange, keys: list[str]) -> None:
         first, last = keys[0], keys[-1]
         self._first = self._first or first
-        level = _shared_length(first, last)
-        self._levels.update((level, _shared_length(self._first, last)))
+        level = len(common_prefix([first, last]))
+        self._levels.update((level, len(common_prefix([self._first, last]))))
         self._alphabet.update(*(key[level : level + 2] for key in keys[:: len(keys) // 64 + 1]))
         most = min(
             MAX_RANGES - sum(not each.done for each in self.ranges),

@@ -232,9 +232,12 @@ class _Attempt:
             raise OSError(f"the backend broke its contract reading {self.request.path!r}")
         if not self._download.wanted:
             raise Cancelled
+        # Counted first, since a reader may take the bytes and return as soon as they have landed.
+        self._download.store.counters.bytes_fetched += view.nbytes
         target = self.receiver.target
         target.write(self.position, view.cast("B")[: target.stop - self.position])
-        self.received(view.nbytes)
+        self.position += view.nbytes
+        self.receiver.progressed()
 
     def received(self, count: int) -> None:
         assert self.receiver

@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
-from os.path import commonprefix
 from typing import NamedTuple
+
+from warmfs._core.tree.paths import common_prefix
 
 # This many files must need a check within `max_age` before a first listing is made.
 _MIN_FILES = 4
@@ -90,7 +91,7 @@ class ListingPlanner:
         # Files that are read in order share much of their names, so the page starts near them.
         # Shuffled ones share little, and their pages follow one another from the folder's start.
         names = [path[:-1], *(other for _, other in recent)]
-        common = commonprefix(names)  # noqa: RUF071 (characters are meant, not whole names)
+        common = common_prefix(names)
         index = bisect_left(ranges, path, key=_after)
         return common.rpartition("/")[0], max(common, ranges[index - 1].last if index else "")
 

@@ -5,7 +5,7 @@ A path is normalised: it has no scheme, and no trailing slash unless it is the r
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from warmfs.plugins import FileStat
@@ -114,3 +114,10 @@ def _translate_token(token: re.Match[str]) -> str:
     if token["negated"]:
         return f"[^/{ranges}]"
     return f"(?!/)[{ranges}]" if ranges else "(?!)"
+
+
+def common_prefix(names: Sequence[str]) -> str:
+    """The characters that all `names` start with. Python 3.15 deprecates `os.path.commonprefix`."""
+    first, last = min(names), max(names)
+    differences = (index for index, character in enumerate(first) if character != last[index])
+    return first[: next(differences, len(first))]

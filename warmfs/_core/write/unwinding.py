@@ -67,12 +67,15 @@ def _is_unwinding(frame: FrameType) -> bool:
 
 
 def _is_ending_handler(frame: FrameType) -> bool:
-    """A handler ends with POP_EXCEPT. With `as error`, `error = None; del error` follows."""
+    """A handler ends with POP_EXCEPT. With `as error`, `error = None; del error` follows.
+
+    The instruction that loads the None has different names in different versions of Python.
+    """
     operations, index = frame.f_code.co_code[::2], frame.f_lasti // 2
     before = _names(operations[max(index - 4, 0) : index])
     current, *after = _names(operations[index : index + 4]) or [""]
     return current == "POP_EXCEPT" or (
-        before[-2:] == ["POP_EXCEPT", "LOAD_CONST"] and "".join(after).startswith("DELETE_")
+        before[-2:-1] == ["POP_EXCEPT"] and "".join(after).startswith("DELETE_")
     )
 
 

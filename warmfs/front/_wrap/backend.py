@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fsspec import AbstractFileSystem
+from fsspec.asyn import reset_lock
 
 from warmfs._util.fork import reset_after_fork
 from warmfs._util.pool import Pool
@@ -86,6 +87,7 @@ class FsspecBackend(Backend):
         self._lock = threading.RLock()
         if not self.kinds & _LOCAL:
             self._own = None  # Its event loop is gone, and its connections are the parent's.
+            reset_lock()  # Or an older fsspec, such as 2025.3, would give the copy that same loop.
 
     def endpoint(self) -> str:
         return f"{type(self._fs).__module__}.{type(self._fs).__qualname__}\0{self._key}"

@@ -103,9 +103,9 @@ class ReadTests:
         path, counters = scratch.put("file", data), scratch.fs._store.counters
         assert scratch.fs.cat_file(path) == data
         assert scratch.fs.cat_file(path) == data  # A local file's version may have just settled.
-        fetched = counters.bytes_fetched
+        misses = counters.misses
         assert scratch.fs.cat_file(path, -1000) == data[-1000:]
-        assert scratch.fs._store.local or counters.bytes_fetched == fetched
+        assert scratch.fs._store.local or counters.misses == misses
         assert scratch.fs.cat_file(scratch.put("file", data[::-1])) == data[::-1]
 
     @pytest.mark.parametrize("limit", [None, 1, 2])
