@@ -1,4 +1,4 @@
-"""The objects that rows read. Each builder is `function(shelf, scale)` and returns their `Data`."""
+"""The objects that rows read. Each builder takes an `Uploader` and a scale, and returns `Data`."""
 
 import io
 import json
@@ -31,7 +31,9 @@ _TENSOR_ROW = 256  # Bytes: 64 float32 values.
 
 
 @dataclass
-class Shelf:
+class Uploader:
+    """Puts a data set into a store. `tensorflow` is a Python that has it, if there is one."""
+
     store: "Store"
     tensorflow: str | None
 
@@ -52,81 +54,81 @@ def packed(sizes: dict[str, int], name: str = "") -> Data:
     return data
 
 
-def _files(shelf: Shelf, pattern: str, count: int, size: int) -> Data:
+def _files(uploader: Uploader, pattern: str, count: int, size: int) -> Data:
     data = packed({pattern.format(index): size for index in range(count)})
     for name, span in data.spans.items():
-        shelf.put(name, cut(*span))
+        uploader.put(name, cut(*span))
     return data
 
 
-def _object(shelf: Shelf, data: Data) -> Data:
-    shelf.store.put_stream(data.name, data.size)
+def _object(uploader: Uploader, data: Data) -> Data:
+    uploader.store.put_stream(data.name, data.size)
     return data
 
 
-def warm_up(shelf: Shelf) -> None:
+def warm_up(uploader: Uploader) -> None:
     """One tensor, so that a checkpoint's reader can warm up on it as well as a file's."""
     header = json.dumps({"x": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).ljust(64)
-    shelf.put(WARM_UP, len(header).to_bytes(8, "little") + header.encode() + bytes(4))
+    uploader.put(WARM_UP, len(header).to_bytes(8, "little") + header.encode() + bytes(4))
 
 
-def nothing(shelf: Shelf, scale: float) -> Data:
+def nothing(uploader: Uploader, scale: float) -> Data:
     return Data(scaled(512 * MIB, scale, MIB), name="written")
 
 
-def large(shelf: Shelf, scale: float) -> Data:
-    return _object(shelf, Data(scaled(512 * MIB, scale, MIB), name="large"))
+def large(uploader: Uploader, scale: float) -> Data:
+    return _object(uploader, Data(scaled(512 * MIB, scale, MIB), name="large"))
 
 
-def medium(shelf: Shelf, scale: float) -> Data:
-    return large(shelf, scale / 4)
+def medium(uploader: Uploader, scale: float) -> Data:
+    return large(uploader, scale / 4)
 
 
-def gibibyte(shelf: Shelf, scale: float) -> Data:
-    return large(shelf, scale * 2)
+def gibibyte(uploader: Uploader, scale: float) -> Data:
+    return large(uploader, scale * 2)
 
 
-def two_gibibytes(shelf: Shelf, scale: float) -> Data:
-    return large(shelf, scale * 4)
+def two_gibibytes(uploader: Uploader, scale: float) -> Data:
+    return large(uploader, scale * 4)
 
 
-def gibibyte_to_write(shelf: Shelf, scale: float) -> Data:
-    return nothing(shelf, scale * 2)
+def gibibyte_to_write(uploader: Uploader, scale: float) -> Data:
+    return nothing(uploader, scale * 2)
 
 
-def file_to_upload(shelf: Shelf, scale: float) -> Data:
+def file_to_upload(uploader: Uploader, scale: float) -> Data:
     return packed({"large": scaled(GIB, scale, MIB)})
 
 
-def file_to_download(shelf: Shelf, scale: float) -> Data:
-    return _files(shelf, "large", 1, scaled(GIB, scale, MIB))
+def file_to_download(uploader: Uploader, scale: float) -> Data:
+    return _files(uploader, "large", 1, scaled(GIB, scale, MIB))
 
 
-def tree_to_upload(shelf: Shelf, scale: float) -> Data:
+def tree_to_upload(uploader: Uploader, scale: float) -> Data:
     return packed({f"tree/{n // 100:02}/{n:04}": 10_000 for n in range(scaled(5000, scale))})
 
 
-def tree_to_download(shelf: Shelf, scale: float) -> Data:
-    data = tree_to_upload(shelf, scale)
+def tree_to_download(uploader: Uploader, scale: float) -> Data:
+    data = tree_to_upload(uploader, scale)
     for name, span in data.spans.items():
-        shelf.put(name, cut(*span))
+        uploader.put(name, cut(*span))
     return data
 
 
-def many_small_files(shelf: Shelf, scale: float) -> Data:
-    return small_files(shelf, scale * 4)
+def many_small_files(uploader: Uploader, scale: float) -> Data:
+    return small_files(uploader, scale * 4)
 
 
-def small_files(shelf: Shelf, scale: float) -> Data:
-    return _files(shelf, "small/{:06}", scaled(1000, scale), 100_000)
+def small_files(uploader: Uploader, scale: float) -> Data:
+    return _files(uploader, "small/{:06}", scaled(1000, scale), 100_000)
 
 
-def tiny_files(shelf: Shelf, scale: float) -> Data:
-    return _files(shelf, "tiny/{:06}", scaled(10_000, scale), 1000)
+def tiny_files(uploader: Uploader, scale: float) -> Data:
+    return _files(uploader, "tiny/{:06}", scaled(10_000, scale), 1000)
 
 
-def shards(shelf: Shelf, scale: float) -> Data:
-    return _files(shelf, "shards/{}", 8, scaled(16 * MIB, scale, RECORD))
+def shards(uploader: Uploader, scale: float) -> Data:
+    return _files(uploader, "shards/{}", 8, scaled(16 * MIB, scale, RECORD))
 
 
 def _layers(count: int, scale: float) -> dict[str, int]:
@@ -137,8 +139,8 @@ def _layers(count: int, scale: float) -> dict[str, int]:
     }
 
 
-def raw_tensors(shelf: Shelf, scale: float) -> Data:
-    return _object(shelf, packed(_layers(_LAYERS, scale), "tensors"))
+def raw_tensors(uploader: Uploader, scale: float) -> Data:
+    return _object(uploader, packed(_layers(_LAYERS, scale), "tensors"))
 
 
 def model_layout(name: str, scale: float, finer: int = 1) -> Data:
@@ -156,47 +158,47 @@ def _arrays(data: Data) -> dict[str, Any]:
     }
 
 
-def safetensors_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
+def safetensors_model(uploader: Uploader, scale: float, finer: int = 1) -> Data:
     import safetensors.numpy
 
     data = model_layout("model.safetensors", scale, finer)
     stored = safetensors.numpy.save(_arrays(data))
-    shelf.put(data.name, stored)
+    uploader.put(data.name, stored)
     data.overhead = len(stored) - data.size
     return data
 
 
-def gibibyte_model(shelf: Shelf, scale: float) -> Data:
-    return safetensors_model(shelf, scale * 2)
+def gibibyte_model(uploader: Uploader, scale: float) -> Data:
+    return safetensors_model(uploader, scale * 2)
 
 
-def tensorflow_model(shelf: Shelf, scale: float, finer: int = 1) -> Data:
-    assert shelf.tensorflow
+def tensorflow_model(uploader: Uploader, scale: float, finer: int = 1) -> Data:
+    assert uploader.tensorflow
     data = model_layout("bundle/model", scale, finer)
     tensors = {name: (array.shape, array.tobytes()) for name, array in _arrays(data).items()}
     with tempfile.TemporaryDirectory() as folder:
-        command = tensorflow_side.command(shelf.tensorflow, "write", f"{folder}/model")
+        command = tensorflow_side.command(uploader.tensorflow, "write", f"{folder}/model")
         done = subprocess.run(command, input=pickle.dumps(tensors), stderr=subprocess.PIPE)
         if done.returncode:
             raise RuntimeError(f"TensorFlow could not write the bundle:\n{done.stderr.decode()}")
         files = list(Path(folder).iterdir())
         for file in files:
-            shelf.put(f"bundle/{file.name}", file.read_bytes())
+            uploader.put(f"bundle/{file.name}", file.read_bytes())
         data.overhead = sum(file.stat().st_size for file in files) - data.size
     return data
 
 
-def torch_model(shelf: Shelf, scale: float) -> Data:
+def torch_model(uploader: Uploader, scale: float) -> Data:
     import torch
 
     data = model_layout("model.pt", scale)
     file = io.BytesIO()
     torch.save({name: torch.from_numpy(array) for name, array in _arrays(data).items()}, file)
-    shelf.put(data.name, file.getvalue())
+    uploader.put(data.name, file.getvalue())
     return data
 
 
-def parquet_table(shelf: Shelf, scale: float) -> Data:
+def parquet_table(uploader: Uploader, scale: float) -> Data:
     """20 columns of 8-byte values that do not compress, in 16 row groups: 244 MiB."""
     import numpy
     import pyarrow
@@ -209,11 +211,11 @@ def parquet_table(shelf: Shelf, scale: float) -> Data:
     pyarrow.parquet.write_table(
         pyarrow.table(columns), file, row_group_size=group, use_dictionary=False
     )
-    shelf.put(data.name, file.getvalue())
+    uploader.put(data.name, file.getvalue())
     return data
 
 
-def zarr_array(shelf: Shelf, scale: float) -> Data:
+def zarr_array(uploader: Uploader, scale: float) -> Data:
     import numpy
     import zarr
 
@@ -223,5 +225,5 @@ def zarr_array(shelf: Shelf, scale: float) -> Data:
     array = zarr.create_array(objects, shape=(data.size,), chunks=(chunk,), dtype="uint8")
     array[:] = numpy.frombuffer(cut(0, data.size), "uint8")
     for key, buffer in objects.items():
-        shelf.put(f"{data.name}/{key}", buffer.to_bytes())
+        uploader.put(f"{data.name}/{key}", buffer.to_bytes())
     return data

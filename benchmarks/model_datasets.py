@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import datasets
-from benchmarks.datasets import Shelf, packed, scaled
+from benchmarks.datasets import Uploader, packed, scaled
 from benchmarks.job import Data
 from benchmarks.source import KIB, cut
 from benchmarks.workloads import models
 
 
-def gibibyte_in_many_tensors(shelf: Shelf, scale: float) -> Data:
-    return datasets.safetensors_model(shelf, scale * 2, finer=10)
+def gibibyte_in_many_tensors(uploader: Uploader, scale: float) -> Data:
+    return datasets.safetensors_model(uploader, scale * 2, finer=10)
 
 
-def model_to_save(shelf: Shelf, scale: float) -> Data:
+def model_to_save(uploader: Uploader, scale: float) -> Data:
     return datasets.model_layout("saved", scale * 2)
 
 
-def gpt2(shelf: Shelf, scale: float) -> Data:
+def gpt2(uploader: Uploader, scale: float) -> Data:
     """The names and shapes of the published gpt2, whose file also holds masks that nobody uses."""
     import numpy
     import safetensors.numpy
@@ -39,16 +39,16 @@ def gpt2(shelf: Shelf, scale: float) -> Data:
     arrays |= {f"h.{layer}.attn.bias": mask for layer in range(config.n_layer)}
     stored = safetensors.numpy.save(arrays, {"format": "pt"})
     data.overhead = len(stored) - data.size
-    shelf.put("gpt2/model.safetensors", stored)
-    shelf.put("gpt2/config.json", config.to_json_string().encode())
+    uploader.put("gpt2/model.safetensors", stored)
+    uploader.put("gpt2/config.json", config.to_json_string().encode())
     tiny = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8)
     with tempfile.TemporaryDirectory() as folder:
         transformers.GPT2LMHeadModel(tiny).save_pretrained(folder)
-        _put_folder(shelf, folder, models.TINY_MODEL)
+        _put_folder(uploader, folder, models.TINY_MODEL)
     return data
 
 
-def distributed_checkpoint(shelf: Shelf, scale: float) -> Data:
+def distributed_checkpoint(uploader: Uploader, scale: float) -> Data:
     """2,000 tensors of 256 KiB, which two ranks have saved by rows with torch's own writer."""
     sizes = {f"layers.{number}.weight": 256 * KIB for number in range(scaled(2000, scale))}
     data, spawn = packed(sizes, "step-1"), multiprocessing.get_context("spawn")
@@ -60,7 +60,7 @@ def distributed_checkpoint(shelf: Shelf, scale: float) -> Data:
             rank.join()
         if any(rank.exitcode for rank in ranks):
             raise RuntimeError("torch could not save the distributed checkpoint")
-        _put_folder(shelf, f"{folder}/saved", data.name)
+        _put_folder(uploader, f"{folder}/saved", data.name)
     return data
 
 
@@ -71,6 +71,6 @@ def _save_rank(data: Data, folder: str) -> None:
         dcp.save(models.sharded_state(data, cut), checkpoint_id=f"{folder}/saved")
 
 
-def _put_folder(shelf: Shelf, folder: str, name: str) -> None:
+def _put_folder(uploader: Uploader, folder: str, name: str) -> None:
     for file in Path(folder).iterdir():
-        shelf.put(f"{name}/{file.name}", file.read_bytes())
+        uploader.put(f"{name}/{file.name}", file.read_bytes())

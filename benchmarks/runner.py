@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field, replace
 
 from benchmarks import datasets, profiler, stores
-from benchmarks.datasets import Shelf
+from benchmarks.datasets import Uploader
 from benchmarks.job import Data, Job, Missing
 from benchmarks.model import Case, Entrant, Outcome, Result, Row, Sample, Setting
 from benchmarks.process import Child, RunFailed
@@ -84,11 +84,11 @@ class Bench:
 
     def _stock(self, row: Row, scale: float) -> Data:
         if self._stocked != (row.dataset, scale):
-            shelf = Shelf(self.store, self._options.tensorflow)
+            uploader = Uploader(self.store, self._options.tensorflow)
             self.store.empty()
             if self._setting.server == "nginx":
-                datasets.warm_up(shelf)
-            self._data = row.dataset(shelf, scale)
+                datasets.warm_up(uploader)
+            self._data = row.dataset(uploader, scale)
             self._stocked = row.dataset, scale
         return self._data
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import datasets
 from benchmarks import targets as t
-from benchmarks.datasets import Shelf
+from benchmarks.datasets import Uploader
 from benchmarks.job import Data
 from benchmarks.model import Case, Entrant, Result, Row, Target
 from benchmarks.rows.shaped import PLAIN, S3
@@ -20,7 +20,7 @@ _SHARDS = 16
 _SAMPLES_A_SHARD = 320
 
 
-def tar_shards(shelf: Shelf, scale: float) -> Data:
+def tar_shards(uploader: Uploader, scale: float) -> Data:
     """The same samples twice: in tar files, and converted to LitData's format."""
     each = datasets.scaled(_SAMPLES_A_SHARD, scale)
     spans = {f"{number:06}": (number * SAMPLE, SAMPLE) for number in range(_SHARDS * each)}
@@ -32,13 +32,13 @@ def tar_shards(shelf: Shelf, scale: float) -> Data:
                 member = tarfile.TarInfo(name)
                 member.size = SAMPLE
                 archive.addfile(member, io.BytesIO(cut(*spans[name])))
-        shelf.put(f"tar/{shard:02}.tar", file.getvalue())
+        uploader.put(f"tar/{shard:02}.tar", file.getvalue())
     if importlib.util.find_spec("litdata"):
-        _convert_for_litdata(shelf, spans, each)
+        _convert_for_litdata(uploader, spans, each)
     return Data(len(spans) * SAMPLE, spans)
 
 
-def _convert_for_litdata(shelf: Shelf, spans: dict[str, tuple[int, int]], each: int) -> None:
+def _convert_for_litdata(uploader: Uploader, spans: dict[str, tuple[int, int]], each: int) -> None:
     from litdata.streaming.cache import Cache
 
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +48,7 @@ def _convert_for_litdata(shelf: Shelf, spans: dict[str, tuple[int, int]], each: 
         cache.done()
         cache.merge()
         for file in Path(folder).iterdir():
-            shelf.put(f"litdata/{file.name}", file.read_bytes())
+            uploader.put(f"litdata/{file.name}", file.read_bytes())
 
 
 def _later_requests(result: Result) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.child import Clock
 from benchmarks.clients import connect
-from benchmarks.datasets import Shelf, scaled
+from benchmarks.datasets import Uploader, scaled
 from benchmarks.job import BUCKET, Data, Job
 from benchmarks.source import KIB, Claim, claim, cut
 
@@ -62,7 +62,7 @@ def later_epochs(client: Any, job: Job, clock: Clock) -> list[Claim]:
     return claims
 
 
-def narrow_table(shelf: Shelf, scale: float, group: int) -> Data:
+def narrow_table(uploader: Uploader, scale: float, group: int) -> Data:
     """12 columns of 400,000 values, in pyarrow's default encoding. The payload is one column."""
     import numpy
     import pyarrow
@@ -72,7 +72,7 @@ def narrow_table(shelf: Shelf, scale: float, group: int) -> Data:
     columns = {f"c{n}": numpy.frombuffer(cut(n * size, size), "int64") for n in range(12)}
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file, row_group_size=group)
-    shelf.put("narrow.parquet", file.getvalue())
+    uploader.put("narrow.parquet", file.getvalue())
     footer = pyarrow.parquet.read_metadata(file)
     index = list(columns).index(_COLUMN)
     chunks = (footer.row_group(n).column(index) for n in range(footer.num_row_groups))
@@ -142,8 +142,8 @@ def _put_names(server: Any, count: int) -> None:
         server.put(BUCKET, _name(index), b"x")
 
 
-def many_names(shelf: Shelf, scale: float) -> Data:
-    count, store = scaled(1_000_000, scale), shelf.store
+def many_names(uploader: Uploader, scale: float) -> Data:
+    count, store = scaled(1_000_000, scale), uploader.store
     store.server.run(_put_names, count)
     return Data(count, name="names")
 
