@@ -8,7 +8,8 @@ from tests.hub import Hub
 from tests.s3_server import S3Server
 from tests.support import ROOT, run_script
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _HEAVY = re.compile(
@@ -32,6 +33,16 @@ _RUNNER = """
     print("ran", len(json.loads(blocks)))
 """
 
+# The README's examples only read, so that they stay short. This is what they find in the bucket.
+_README_DATA = """
+import transformers, warmfs.transformers
+
+files = {f"bucket/pets/{number}.jpg": b"picture" for number in range(40)}
+warmfs.filesystem("gs").pipe(files | {"bucket/notes.txt": b"notes"})
+config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)
+warmfs.transformers.save_pretrained(transformers.GPT2LMHeadModel(config), "gs://bucket/my-model")
+"""
+
 
 def examples(page):
     """Each block, after the number of lines above it."""
@@ -45,7 +56,7 @@ def pages_with_examples(heavy):
 
 
 def run_examples(page, gcs_server, folder):
-    blocks = examples(page)
+    blocks = [(0, _README_DATA)] * (page == README) + examples(page)
     with S3Server() as s3, Hub() as hub:
         hub.commit("owner/model", {"config.json": b"{}"} | sharded_safetensors(weights(0), 2))
         uses_hub = any("hf://" in code for _, code in blocks)

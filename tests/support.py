@@ -72,7 +72,13 @@ def start_script(source, *arguments, **environment):
         "from tests import loopback; import sys; sys.addaudithook(loopback.refuse_other_hosts)"
     )
     return subprocess.Popen(
-        [sys.executable, *_MAY_FORK, "-c", f"{prelude}\n{textwrap.dedent(source)}", *map(str, arguments)],
+        [
+            sys.executable,
+            *_MAY_FORK,
+            "-c",
+            f"{prelude}\n{textwrap.dedent(source)}",
+            *map(str, arguments),
+        ],
         cwd=ROOT,
         env=os.environ | {name: str(value) for name, value in environment.items()},
         stdin=subprocess.PIPE,

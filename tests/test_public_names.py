@@ -275,10 +275,12 @@ def flags(name, command):
     return found
 
 
+@pytest.mark.slow
 def test_modules():
     assert exports() == words(MODULES)
 
 
+@pytest.mark.slow
 def test_classes(tmp_path):
     assert members(tmp_path) == words(CLASSES)
 

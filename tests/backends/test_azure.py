@@ -247,6 +247,7 @@ def test_register_leaves_azure_to_adlfs():
     assert taken == {"gs", "gcs", "s3", "s3a"}
 
 
+@pytest.mark.slow
 def test_without_the_sdk_the_error_names_the_extra():
     script = """
         import sys, warmfs

@@ -81,6 +81,7 @@ def key_file(account, tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_every_spelling_of_token(server, account, person, key_file, tmp_path):
     (tmp_path / ".gcs_tokens").write_bytes(
         pickle.dumps({("", "full_control"): user.Credentials(None, **person)})
@@ -162,6 +163,7 @@ def run_on_google(script, answer, server):
         return run_script(script, server.url, server.ca_file, NO_GCE_CHECK="", **env)
 
 
+@pytest.mark.slow
 def test_a_metadata_server(server):
     script = """
         import sys
@@ -173,6 +175,7 @@ def test_a_metadata_server(server):
     assert run_on_google(script, lambda _: (200, GRANT), server) == "private\n" * 3
 
 
+@pytest.mark.slow
 def test_a_metadata_server_without_an_account(server):
     def answer(path):
         logged_in = any(request.name == "log in" for request in server.requests)
@@ -236,6 +239,7 @@ def test_a_token_that_expires_inside_a_batch_is_replaced(server, account):
     assert type(backend.delete_many(["b/k"])["b/k"]) is PermissionError
 
 
+@pytest.mark.slow
 def test_an_emulator_is_anonymous_and_loads_no_google_library(key_file):
     script = """
         import sys
@@ -252,6 +256,7 @@ def test_an_emulator_is_anonymous_and_loads_no_google_library(key_file):
         assert [request.token for request in server.requests] == [None, None]
 
 
+@pytest.mark.slow
 def test_threads_share_each_refresh(server, account):
     backend = connect(server, token=account)
     server.inject(Fault(kind="token", hang=0.1))
@@ -339,6 +344,7 @@ def test_identities_differ_where_access_can(account, person):
     assert identities == [Backend(**each).identity() for each in options]
 
 
+@pytest.mark.slow
 def test_identities_are_equal_across_processes(key_file):
     script = """
         import sys
@@ -422,6 +428,7 @@ def test_the_xml_apis_word_for_an_expired_token(server, account):
     assert kinds(server).count("token") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["import", "request"])
 def test_a_signal_handler_can_write_during_a_refresh(server, key_file, moment):
     script = """

@@ -162,6 +162,7 @@ def test_a_retry_leaves_a_newer_write_alone(server, backend, kind, data, mode):
     assert (later.fired, server.get("b", "n")) == (1, b"newer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["upload", "delete", "rewrite"])
 def test_a_single_request_yields_to_what_is_surely_newer(server, backend, kind, monkeypatch):
     monkeypatch.setattr(_changes, "_CLOCK_SLACK_SECONDS", 1.1)

@@ -233,6 +233,7 @@ def test_an_ignored_range_is_not_downloaded_to_the_end():
         assert server.bytes_sent < 32 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [None, 100_000])
 def test_silence_ends_at_the_deadline(server, after):
     backend = connect(server, deadline=0.3)

@@ -97,6 +97,7 @@ def test_old_idle_connections_are_closed(server, backend, pool):
     assert old.connection is None and len(pool._slots) == 1
 
 
+@pytest.mark.slow
 def test_the_wait_for_a_connection_is_no_timeout(server, backend, one_connection):
     with occupied(server, backend) as resume:
         server.inject(Fault(status=503, times=1, when=lambda request: request.method == "HEAD"))
@@ -136,6 +137,7 @@ def can_be_interrupted(frame):
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] not in ("PUSH_EXC_INFO", "POP_EXCEPT")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("must_wait", [False, True])
 def test_an_interrupt_at_any_bytecode_loses_no_connection(server, pool, one_connection, must_wait):
     server.put("bucket", "k", b"data")
@@ -196,6 +198,7 @@ def test_a_request_that_was_never_sent_says_so(server):
     assert [caught.value.sent for caught in (refused, no_handshake, lost)] == [False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows what is still unsent")
 def test_an_upload_that_drains_slowly_is_not_silent():
     def answer(connection):
@@ -207,6 +210,7 @@ def test_an_upload_that_drains_slowly_is_not_silent():
         assert Transport().request("PUT", url, {}, [DATA, b"!"], deadline=1).ok
 
 
+@pytest.mark.slow
 def test_time_for_which_the_process_was_suspended_does_not_count(server, backend, monkeypatch):
     resume, ticks = threading.Event(), itertools.count()
 
@@ -246,6 +250,7 @@ def endless(head, filler, pause=0.0):
     return serving(answer)
 
 
+@pytest.mark.slow
 def test_an_endless_error_is_cut_short():
     with endless(b"HTTP/1.1 403 No\r\n\r\nwhy", bytes(65536)) as url:
         reply = Transport().request("GET", url, {}, deadline=30)

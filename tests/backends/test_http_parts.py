@@ -111,6 +111,7 @@ def test_any_mix_of_borrowed_and_copied_writes(monkeypatch, seed):
     assert small == {at: data[at : at + UNIT] for at in range(0, len(data), UNIT)}
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_bytecode_publishes_all_or_nothing():
     data = noise(2 * UNIT + 5)
 

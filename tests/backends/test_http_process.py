@@ -69,6 +69,7 @@ assert read(backend, "b/k").data == DATA
     assert before == after != child
 
 
+@pytest.mark.slow
 def test_forks_amid_handshakes(secure):
     script = """
 churn(4, stop=True)
@@ -80,6 +81,7 @@ for _ in range(15):
     assert run_script(PRELUDE + script, secure.url, secure.ca_file) == "0" * 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("handshakes", [False, True])
 def test_exit_with_reads_in_flight(secure, handshakes):
     script = f"""
@@ -89,6 +91,7 @@ last_words = lambda: print(backend.stat("b/k").size)
     assert run_script(PRELUDE + script, secure.url, secure.ca_file) == f"{MIB}\n"
 
 
+@pytest.mark.slow
 def test_a_child_closes_its_copies_of_the_sockets(secure):
     script = """
 def sockets():
@@ -108,6 +111,7 @@ print(sockets() >= 4)
     assert run_script(PRELUDE + script, secure.url, secure.ca_file) == "0\nTrue\n"
 
 
+@pytest.mark.slow
 def test_a_fork_in_the_middle_of_the_threads_own_request(secure):
     script = """
 class Forking(Collector):
@@ -123,6 +127,7 @@ print(sink.data == DATA, os.waitpid(sink.pid, 0)[1])
     assert run_script(PRELUDE + script, secure.url, secure.ca_file) == "True 0\n"
 
 
+@pytest.mark.slow
 def test_fifty_hosts_and_128_threads_within_256_descriptors(server):
     script = """
 import resource
@@ -173,6 +178,7 @@ print(results == [b"data"] * 32)
     assert run_script(PRELUDE + script, server.url, "") == "True\n"
 
 
+@pytest.mark.slow
 def test_the_command_and_stats_name_the_transport(secure):
     script = """
 import warmfs, warmfs.cli

@@ -172,6 +172,7 @@ def test_an_exception_from_a_report_passes_through(backend):
     assert_let_go(backend, sink)
 
 
+@pytest.mark.slow
 def test_a_slow_sink_is_not_a_silent_store(server):
     sink = Direct()
     resume = threading.Event()

@@ -25,6 +25,7 @@ def fs(hub):
     return warmfs.filesystem("hf", timeout=5)
 
 
+@pytest.mark.slow
 class TestEverywhere(Everywhere):
     @pytest.fixture
     def remote(self, hub):
@@ -104,6 +105,7 @@ def test_a_push_during_a_load_mixes_no_shards(hub):
     assert_same(warmfs.checkpoint.load("hf://me/model"), weights(1))
 
 
+@pytest.mark.slow
 def test_another_process_at_another_commit_changes_nothing_here(hub, fs, tmp_path):
     warmfs.configure(shared=True, shared_dir=tmp_path / "shared")
     assert fs.cat("me/model/config.json") == b"{}"
@@ -225,6 +227,7 @@ def test_a_download_of_another_size_is_refused(hub, fs):
         fs.cat("me/model/big.bin")
 
 
+@pytest.mark.slow
 def test_without_huggingface_hub_the_error_names_the_extra(hub):
     script = """
         import sys, warmfs

@@ -33,6 +33,7 @@ def works(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_keep_alive_whitespace_is_waited_for():
     def serve():
         with suppress(OSError), listener.accept()[0] as connection:
@@ -49,6 +50,7 @@ def test_keep_alive_whitespace_is_waited_for():
         assert Transport().request("POST", url, {}, deadline=2.9, work=0).body == b"    done"
 
 
+@pytest.mark.slow
 def test_a_silent_completion_is_waited_for_while_the_store_answers(server, monkeypatch):
     monkeypatch.setattr(liveness, "_SLOWEST_BYTES_PER_SECOND", 1)
     done = threading.Event()
@@ -60,6 +62,7 @@ def test_a_silent_completion_is_waited_for_while_the_store_answers(server, monke
     assert server.get("bucket", "k") == LARGE
 
 
+@pytest.mark.slow
 def test_a_dead_store_gets_no_time_for_its_work(server, pool):
     server.inject(Fault(hang=threading.Event()))
     with pytest.raises(TransientError, match="silent"):
@@ -90,6 +93,7 @@ def test_gcs_declares_its_work(server, works):
     assert works == [len(LARGE)] * 2
 
 
+@pytest.mark.slow
 def test_s3_declares_its_work(works, monkeypatch):
     with S3Server() as server:
         server.client.create_bucket(Bucket="bkt")
@@ -100,6 +104,7 @@ def test_s3_declares_its_work(works, monkeypatch):
     assert works == [len(LARGE)] * 4
 
 
+@pytest.mark.slow
 def test_an_upload_that_outlasts_the_deadline_is_retried():
     body, requests = [bytes(MIB)] * 64, []
 

@@ -89,6 +89,7 @@ def reset(path, content=b"old"):
 WRITES = [("overwrite", SMALL), ("append", SMALL), ("append", LARGE)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "data"), [*WRITES, ("create", SMALL)])
 def test_ctrl_c_in_the_backend_leaves_nothing_behind(fs, path, mode, data):
     old = None if mode == "create" else b"old"
@@ -100,6 +101,7 @@ def test_ctrl_c_in_the_backend_leaves_nothing_behind(fs, path, mode, data):
         assert found in (old, b"old" * (mode == "append") + data)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_around_the_backend_leaves_nothing_once_the_handle_is_dropped(fs, path):
     def write():
@@ -119,6 +121,7 @@ def test_ctrl_c_around_the_backend_leaves_nothing_once_the_handle_is_dropped(fs,
             del error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["copy", "rename", "delete"])
 def test_ctrl_c_in_other_changes_leaves_nothing_behind(fs, path, change):
     other = str(path.with_name("g"))
@@ -133,6 +136,7 @@ def test_ctrl_c_in_other_changes_leaves_nothing_behind(fs, path, change):
         assert_nothing_left(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exits", [False, True])
 @pytest.mark.parametrize(("mode", "data"), WRITES)
 def test_a_handler_can_append_to_the_file_that_is_being_written(fs, path, mode, data, exits):
@@ -153,6 +157,7 @@ def test_a_handler_can_append_to_the_file_that_is_being_written(fs, path, mode, 
         assert_nothing_left(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_a_pool", [False, True])
 def test_a_conditional_write_never_overwrites_what_its_handler_saved(fs, path, in_a_pool):
     version = []

@@ -172,6 +172,7 @@ def test_stat_works_without_the_right_to_decrypt(server, backend):
     assert backend.stat("bkt/f").size == 10
 
 
+@pytest.mark.slow
 def test_names_are_data(server, backend):
     paths = [f"bkt/{name}" for name in NAMES]
     for path in paths:
@@ -188,6 +189,7 @@ def test_names_are_data(server, backend):
     assert names(backend, "bkt") == []
 
 
+@pytest.mark.slow
 def test_listing(server, backend):
     for key in ("d/", "d/a", "d/a/b", "d/b/", "d//c"):
         server.put(f"bkt/{key}", b"")
@@ -277,6 +279,7 @@ def test_a_signature_that_only_botocore_makes(server):
     assert read(backend, "bkt/f", 2, 4, version=backend.stat("bkt/f").version).data == b"23"
 
 
+@pytest.mark.slow
 def test_a_signed_url(server, backend):
     assert backend.sign("bkt/missing", 60, {"method": "PUT"})
     url = backend.sign("bkt/f", 60, {})

@@ -54,6 +54,7 @@ def test_an_anonymous_official_client_signs_nothing(server):
     assert [seen.key for seen in server.log] == [None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda session: session, boto3.Session], ids=["core", "boto3"])
 def test_the_official_client_follows_a_refresh(server, wrap):
     expiry = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
@@ -126,6 +127,7 @@ def test_tags(server, backend):
         backend.get_tags("bkt/none")
 
 
+@pytest.mark.slow
 @sizes
 def test_tags_survive_though_a_head_does_not_count_them(server, backend, data):
     server.put("bkt/f", data, Tagging="a=b")
@@ -274,6 +276,7 @@ def test_a_copy_can_preserve_the_etag(server, backend):
     assert server.get("bkt/g") == LARGE
 
 
+@pytest.mark.slow
 def test_one_write_can_decline_to_pay(server):
     backend = connect(server, requester_pays=True)
     for _ in range(4):  # The later ones are made from a pattern.

@@ -66,6 +66,7 @@ def test_a_caller_who_may_not_look_can_still_create(server, backend, denied):
     assert server.get("bkt/f") == b"old"
 
 
+@pytest.mark.slow
 def test_a_repeated_commit_is_checked_again(server, backend):
     server.fail(when=commits, status=503, code="SlowDown", after=lambda: server.put("bkt/g", b"1"))
     with pytest.raises(FileExistsError):
@@ -73,6 +74,7 @@ def test_a_repeated_commit_is_checked_again(server, backend):
     assert server.get("bkt/g") == b"1"
 
 
+@pytest.mark.slow
 def test_a_large_append_starts_again_after_a_rival(server, backend):
     server.put("bkt/f", LARGE)
     server.fail(when=copies, after=lambda: server.put("bkt/f", LARGE + b"rival"))
@@ -119,6 +121,7 @@ def test_damage_is_noticed_by_a_store_that_ignores_crcs(server, backend, data):
     assert server.get("bkt/f") == data
 
 
+@pytest.mark.slow
 def test_tags_that_the_store_drops_are_put_back(backend):
     put(backend, "bkt/f", LARGE, Tagging="a=b%20c")
     put(backend, "bkt/f", b"+", "append")

@@ -69,6 +69,7 @@ def test_spellings_of_one_principal_are_equal(config, monkeypatch):
     assert identity(anon="true") == identity(config_kwargs={"signature_version": UNSIGNED})
 
 
+@pytest.mark.slow
 def test_other_rights_are_other_identities(config, monkeypatch):
     keys = {"key": "a", "secret": "b"}
     found = [identity(profile=name) for name in ("plain", "other", "reader", "admin", "pretender")]
@@ -82,6 +83,7 @@ def test_other_rights_are_other_identities(config, monkeypatch):
     assert len(set(found)) == len(found)
 
 
+@pytest.mark.slow
 def test_a_role_has_one_identity_in_every_process(config):
     script = """
 from warmfs.filesystems.s3 import plugin
@@ -170,6 +172,7 @@ def test_a_credential_process_runs_at_the_first_call(server, config):
     assert [seen.key for seen in server.log] == ["a", "a"]
 
 
+@pytest.mark.slow
 def test_reads_use_refreshed_keys(server):
     current = {"access_key": "a", "secret_key": "b", "token": "one"}
     expiry = {"expiry_time": (datetime.now(UTC) + timedelta(minutes=5)).isoformat()}
@@ -188,6 +191,7 @@ def test_a_wrong_secret_is_refused(server):
         S3Backend(endpoint_url=server.url, key="a", secret="wrong").stat("bkt/f")
 
 
+@pytest.mark.slow
 def test_without_boto3_the_error_says_what_to_install():
     script = """
 import sys

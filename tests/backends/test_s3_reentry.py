@@ -70,6 +70,7 @@ def test_a_handler_can_save_during_a_credential_refresh(server):
     assert (server.get("bkt/saved"), server.get("bkt/f")) == (b"1", b"2")
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_credential_refresh_leaves_it_usable(server):
     with signalling(interrupt) as send:
         backend = refreshing(server, lambda: send() or keys(5))
@@ -110,6 +111,7 @@ def test_a_finaliser_uses_the_last_keys_of_a_session_that_is_refreshing(server):
     assert (server.get("bkt/saved"), server.get("bkt/f")) == (b"1", b"3")
 
 
+@pytest.mark.slow
 def test_a_handler_can_save_while_botocore_is_being_imported(server):
     script = """
 import json, os, signal, sys, threading
@@ -136,6 +138,7 @@ warmfs.filesystem("s3", **options).pipe_file("bkt/f", b"2")
     assert (server.get("bkt/saved"), server.get("bkt/f")) == (b"1", b"2")
 
 
+@pytest.mark.slow
 def test_a_handler_can_write_while_a_read_is_being_prepared(server):
     """Both are botocore calls on one thread, and only the first must stay unsent."""
     backend, pending = S3Backend(**server.options), ["bkt/log"]
@@ -204,6 +207,7 @@ FILES = tuple(
 STRIDE = int(os.environ.get("TESTS_BYTECODE_STRIDE", 149))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", [False, True], ids=["Ctrl-C", "handler"])
 def test_an_upload_in_parts_survives_whatever_interrupts_it(server, saves):
     """A conditional copy is the smallest one. Set the stride to 1 to try every bytecode."""

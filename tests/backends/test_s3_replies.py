@@ -211,6 +211,7 @@ def mutate(reply, dice):
     return Response(status, headers, body.encode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUZZED)
 def test_a_mutated_reply_gives_a_result_or_an_oserror(server, backend, monkeypatch, name):
     """The server's real replies are recorded once, and then replayed with one of them changed."""

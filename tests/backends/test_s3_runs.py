@@ -33,6 +33,7 @@ def telling_headers(seen):
     return {name: value for name, value in seen.headers.items() if not name.startswith(passing)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"ServerSideEncryption": "AES256", "metadata": {"a": "b"}}]
 )
@@ -73,6 +74,7 @@ def test_a_run_reports_versions_and_errors(server, backend):
     assert not any(by_botocore(seen) for seen in server.log[3:] if seen.method == "PUT")
 
 
+@pytest.mark.slow
 def test_a_run_follows_a_bucket_to_another_region(server, backend):
     warm_up(backend)
     server.regions["runs"] = "eu-west-1"
@@ -83,6 +85,7 @@ def test_a_run_follows_a_bucket_to_another_region(server, backend):
     assert server.get("runs/a") == b"moved"
 
 
+@pytest.mark.slow
 def test_writes_to_one_directory_of_minio_share_a_listing(server, backend, monkeypatch):
     monkeypatch.setattr("warmfs.filesystems.s3._minio._TRUST_SECONDS", 1e6)
     server.name = "MinIO"

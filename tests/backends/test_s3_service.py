@@ -112,6 +112,7 @@ def test_a_gateway_that_serves_only_get_can_be_read(server, size):
     assert (fs.cat_file("bkt/k"), methods(server).count("HEAD")) == (data, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cat_file", "handle", "get", "coroutine"])
 @pytest.mark.parametrize("block_size", [0, 64 << 10, 256 << 10, 1 << 20, 8 << 20])
 @pytest.mark.parametrize("size", [100 << 10, 600 << 10])
@@ -173,6 +174,7 @@ def keys(token, minutes=60):
     return {"access_key": "testing", "secret_key": "testing", "token": token, "expiry_time": expiry}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("renewable", [False, True])
 @pytest.mark.parametrize(
     "use",
@@ -198,6 +200,7 @@ def test_a_token_that_expires_early_is_renewed(server, use, renewable):
             use(fs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["iam-role", "container-role", "custom-process"])
 def test_only_an_outage_of_the_metadata_service_is_waited_out(server, method):
     answers = itertools.chain([keys("old", minutes=5), {}], itertools.repeat(keys("new")))
@@ -209,6 +212,7 @@ def test_only_an_outage_of_the_metadata_service_is_waited_out(server, method):
         assert fs.cat_file("bkt/f") == b"data"
 
 
+@pytest.mark.slow
 def test_a_directory_bucket_is_read_in_a_session(server, backend):
     bucket = "bkt--use1-az4--x-s3"
     server.secrets["session"] = "secret"
@@ -282,6 +286,7 @@ def growing_parts(monkeypatch):
     monkeypatch.setattr(_parts, "part_size", lambda number: BUFFER_SIZE * min(number, 2))
 
 
+@pytest.mark.slow
 def test_parts_of_equal_size(server, growing_parts):
     data = LARGE * 3
     put(backend := connect(server, fixed_upload_size=True), "bkt/f", data)
@@ -303,6 +308,7 @@ def test_r2_needs_no_option():
     assert not S3Backend()._client.equal_parts
 
 
+@pytest.mark.slow
 def test_copied_parts_are_equal_but_for_the_last(server, backend, monkeypatch):
     monkeypatch.setattr(_changes, "SINGLE_COPY_BYTES", 2**20)
     monkeypatch.setattr(_source, "COPY_PART_BYTES", 6 * 2**20)

@@ -106,6 +106,7 @@ def test_a_dead_store_meets_the_deadline(server, backend):
     assert len(server.log) < 8
 
 
+@pytest.mark.slow
 @sizes
 def test_conditions(server, backend, data):
     put(backend, "bkt/f", data, "create")
@@ -189,6 +190,7 @@ def test_a_throttled_write_that_is_then_beaten_is_refused(server, backend):
         put(backend, "bkt/f", b"ours", "create")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [2, 32])
 def test_an_append_under_later_ones_is_never_applied_twice(server, backend, later):
     def rivals():
@@ -204,6 +206,7 @@ def test_an_append_under_later_ones_is_never_applied_twice(server, backend, late
     assert server.get("bkt/f") == b"x" + b"r" * later
 
 
+@pytest.mark.slow
 def test_racing_appenders_lose_nothing(server, backend):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: put(backend, "bkt/f", bytes([n]), "append"), range(16)))
@@ -243,6 +246,7 @@ def test_a_conflict_sends_an_append_again(server, backend, data):
     assert sum("uploads" in seen.query for seen in server.log) == (2 if data is LARGE else 0)
 
 
+@pytest.mark.slow
 @sizes
 def test_a_store_without_crcs_gets_md5(server, backend, data):
     def has_crc(seen):
@@ -268,6 +272,7 @@ def test_payload_signing_can_be_asked_for(server):
     assert server.get("bkt/f") == b"abc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["overwrite", "create"])
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_copy(server, backend, monkeypatch, mode, in_parts):
@@ -306,6 +311,7 @@ def test_delete(server, backend):
         backend.delete("bkt/f")
 
 
+@pytest.mark.slow
 def test_delete_many_reports_what_remains(server, backend):
     body = "<DeleteResult><Error><Key>a</Key><Code>AccessDenied</Code></Error></DeleteResult>"
     server.fail("POST", edit=lambda response: response.set_data(body))

@@ -61,6 +61,7 @@ def test_a_closed_target_has_let_go_of_its_buffers(module):
     assert (buffer, filling.filled, filling.closed) == (b"ab\0\0!", 2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_nothing_is_written_after_a_close_and_a_child_does_not_wait(module):
     data = b"x" * (32 << 20)

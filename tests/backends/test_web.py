@@ -47,6 +47,7 @@ def redirect(location, status=302):
     return status, {"Location": location}, b""
 
 
+@pytest.mark.slow
 class TestEverywhere(Everywhere):
     @pytest.fixture
     def remote(self, site):
@@ -97,6 +98,7 @@ def test_without_ranges_one_request_serves_all(kind, fs):
         assert (len(site.log), site.sent) == (1, len(DATA))
 
 
+@pytest.mark.slow
 def test_a_pass_is_read_while_it_arrives_and_may_outlast_the_timeout(site):
     started = threading.Event()
 
@@ -358,6 +360,7 @@ def test_a_redirect_steps_up_to_https_and_never_down(site, tmp_path):
     assert len(site.log) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("query", [f"sig={SECRET}", SECRET, "hunter2=="])
 def test_a_query_stays_out_of_messages_and_cache_files(site, tmp_path, caplog, query):
     caplog.set_level(logging.DEBUG, "warmfs")
@@ -388,6 +391,7 @@ def test_a_query_stays_out_of_messages_and_cache_files(site, tmp_path, caplog, q
     assert not any(b"hunter2" in path.read_bytes() for path in stored)
 
 
+@pytest.mark.slow
 def test_a_signed_url_on_the_command_line(site, tmp_path):
     url = f"{site.put('f.bin', DATA)}?sig={SECRET}"
     site.hook = lambda seen: None if seen.query == f"sig={SECRET}" else (403, {}, b"")

@@ -43,6 +43,7 @@ def epoch(cache, files, rng=None):
     return 1 - (sum(file.fetched for file in files) - before) / sum(file.size for file in files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_file", [1, 20])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_data_set_of_twice_the_cache_hits_45_percent(make_cache, shuffled, per_file):
@@ -52,6 +53,7 @@ def test_a_data_set_of_twice_the_cache_hits_45_percent(make_cache, shuffled, per
     assert sum(rates[2:]) / 6 >= 0.45, rates
 
 
+@pytest.mark.slow
 def test_plain_lru_stays_selectable(make_cache):
     cache, files = make_cache(admission=False), data_set("a", 2 * CAPACITY)
     assert max(epoch(cache, files) for _ in range(3)) < 0.05
@@ -59,6 +61,7 @@ def test_plain_lru_stays_selectable(make_cache):
     assert [epoch(cache, new) for _ in range(2)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_new_working_set_takes_over(make_cache):
     cache, old, new = make_cache(), data_set("a", 2 * CAPACITY), data_set("b", CAPACITY * 3 // 4)
     for _ in range(4):
@@ -66,6 +69,7 @@ def test_a_new_working_set_takes_over(make_cache):
     assert [epoch(cache, new) for _ in range(5)][3:] == [1, 1]
 
 
+@pytest.mark.slow
 def test_one_large_scan_does_not_flush_a_hot_set(make_cache):
     cache, hot = make_cache(), data_set("hot", CAPACITY * 2 // 3)
     epoch(cache, hot), epoch(cache, hot)

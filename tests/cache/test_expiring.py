@@ -148,6 +148,7 @@ def test_a_waiter_takes_the_stores_answer_but_not_the_owners_timeout(busy):
     assert isinstance(waiter.exception(), PermissionError)
 
 
+@pytest.mark.slow
 def test_a_waiter_outlasts_its_timeout_while_the_flight_makes_progress():
     class Listing:
         """A flight that has moved on whenever it is looked at, and lands after two waits."""
@@ -206,6 +207,7 @@ def test_an_idle_cache_frees_what_expires_and_then_its_thread_ends(monkeypatch):
         assert sorted(cache._entries) == ["for ever", "wanted longer"]
 
 
+@pytest.mark.slow
 def test_the_sweeper_holds_up_no_exit_and_starts_again_after_a_fork():
     source = """
         import os, warnings

@@ -16,6 +16,8 @@ from warmfs.cache._source import Priority, Range
 from warmfs.cache._stream import Stream
 from warmfs.cache._table import BlockTable
 
+pytestmark = pytest.mark.slow
+
 files = st.integers(0, 2)
 offsets = st.integers(0, 12_000)
 

@@ -101,6 +101,7 @@ def test_staleness_limit_of_two_refetches_every_three_seconds():
         assert len(files.calls) == 1 + second // 3
 
 
+@pytest.mark.slow
 def test_the_sweep_drops_a_stale_file_whole_and_spares_others():
     files = Files(a=content(16), b=content(8))
     cache = files.cache(8, 64, max_staleness=1)

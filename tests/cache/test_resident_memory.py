@@ -12,6 +12,7 @@ from warmfs.cache._source import Priority
 from warmfs.cache._table import BlockTable
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(
     ("eviction", "way", "phases"),
@@ -35,6 +36,7 @@ def fill(table, name, size, cost):
     return len(list(table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("admission", [True, False])
 def test_the_objects_of_tiny_blocks_still_count_once_those_are_gone(admission):
     table = BlockTable(64 * MIB, admission)

@@ -96,6 +96,7 @@ def test_a_shard_without_its_tensor(folder):
         checkpoint.open(folder.put(files))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dtypes", "sliced", "objects"])
 def test_a_flipped_bit_in_any_tensorflow_tensor_is_found(folder, name):
     files, expected = builders.fixture_files(name)

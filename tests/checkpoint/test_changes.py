@@ -17,6 +17,7 @@ from warmfs.testing import Fault
 OLD, NEW = weights(1), weights(2)
 
 
+@pytest.mark.slow
 @every_format
 def test_a_save_before_any_one_request_of_a_load(bucket, server, make):
     old, new, refused = make(OLD), make(NEW), 0

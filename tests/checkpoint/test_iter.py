@@ -54,6 +54,7 @@ def test_the_download_runs_max_bytes_ahead_and_no_further(bucket, server, max_by
         assert server.bytes_sent < allowed + BLOCK
 
 
+@pytest.mark.slow
 def test_the_first_tensor_does_not_wait_for_the_last_and_a_close_cancels(bucket, server):
     url = bucket.put({"model.safetensors": save(weights(1, 40))})
     release = threading.Event()

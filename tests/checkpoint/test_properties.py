@@ -40,6 +40,7 @@ def tiling(draw, box, depth=3):
     return [b for h in halves for b in tiling(draw, [*box[:axis], h, *box[axis + 1 :]], depth - 1)]
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data(), shapes, st.sampled_from(list(TF_DTYPES)), st.booleans())
 def test_any_slice_of_any_layout_equals_numpys(data, shape, dtype, is_tensorflow):
@@ -66,6 +67,7 @@ def test_any_slice_of_any_layout_equals_numpys(data, shape, dtype, is_tensorflow
         checkpoint.open(folder).verify()
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data(), shapes)
 def test_a_selection_from_memory_equals_numpys(data, shape):
@@ -74,6 +76,7 @@ def test_a_selection_from_memory_equals_numpys(data, shape):
     assert_same({"w": _ranges.select(index, shape).take(array)}, {"w": np.asarray(array[index])})
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data(), arrays.array_shapes(max_dims=3, max_side=4))
 def test_slices_are_accepted_exactly_when_they_tile(data, shape):

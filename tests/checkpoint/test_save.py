@@ -34,6 +34,7 @@ def files_of(size):
     return ["model.safetensors"] if size == "5GB" else [*shards, INDEX]
 
 
+@pytest.mark.slow
 def test_safetensors_reads_every_type_and_layout(tmp_path):
     grid = np.arange(24).reshape(2, 3, 4)
     kinds = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64"
@@ -85,6 +86,7 @@ def test_a_file_that_had_to_be_sharded_loads_by_its_name(store):
     assert_same(checkpoint.load(url), NEW)
 
 
+@pytest.mark.slow
 def test_on_s3():
     with S3Server() as s3:
         s3.client.create_bucket(Bucket="models")
@@ -164,6 +166,7 @@ SAVE = """
 """
 
 
+@pytest.mark.slow
 def test_the_next_save_removes_what_a_killed_one_left_and_nothing_else(bucket, server):
     others = {"model.fp16-00001-of-00002.safetensors": b"", "model-card.md": b""}
     bucket.put(sharded_safetensors(OLD, 2) | others)
@@ -177,6 +180,7 @@ def test_the_next_save_removes_what_a_killed_one_left_and_nothing_else(bucket, s
     assert sorted(stored(server)) == sorted([*files_of(1024), *others])
 
 
+@pytest.mark.slow
 def test_of_two_saves_at_once_the_slower_fails_and_the_other_is_whole(bucket, server):
     checkpoint.save(OLD, bucket.url, max_shard_size=1024)
     release = threading.Event()
@@ -271,6 +275,7 @@ def test_a_failed_async_save_is_in_its_future_and_in_the_log(bucket, server, cap
     assert "the save to 'gs://bucket/run' failed" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_program_waits_for_an_async_save_before_it_exits(bucket, server):
     server.inject(Fault(kind="upload", times=1, hang=0.5))
     run_script(SAVE.format("save_async"))

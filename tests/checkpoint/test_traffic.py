@@ -154,6 +154,7 @@ def measure(url, method):
     return tuple(map(float, output.split()))
 
 
+@pytest.mark.slow
 @linux_only
 def test_memory_of_a_load_and_of_a_verification(bucket):
     tensors = {f"layer{n}": np.full((96, 1024), 7, "float32") for n in range(512)}  # 192 MiB.
@@ -164,6 +165,7 @@ def test_memory_of_a_load_and_of_a_verification(bucket):
     assert measure(url, "verify")[0] < 96
 
 
+@pytest.mark.slow
 @every_format
 def test_ranks_with_the_shared_tier_download_each_byte_once(bucket, server, files, tmp_path):
     code = "import sys, warmfs.checkpoint as c; print(c.load(sys.argv[1])['layer7'].sum())"

@@ -95,6 +95,7 @@ def plugin_paths(tmp_path):
 # Sound stores
 
 
+@pytest.mark.slow
 def test_gcs_passes_and_only_the_scratch_prefix_is_touched(server, on_gcs):
     server.create_bucket("bucket", versioning=True)
     before = {name: server.put("bucket", name, b"mine") for name in ("a/b", "a/b/", "a/b/first")}
@@ -109,6 +110,7 @@ def test_gcs_passes_and_only_the_scratch_prefix_is_touched(server, on_gcs):
     assert changes and all(name.startswith(prefix) for name in changes)
 
 
+@pytest.mark.slow
 def test_s3_passes_and_keeps_no_version(s3, on_s3, only):
     only(*(name for name in ALL if "in parts" not in name and "round trip" not in name))
     keep_versions(s3)
@@ -119,6 +121,7 @@ def test_s3_passes_and_keeps_no_version(s3, on_s3, only):
     assert s3_contents(s3) == ["a/mine", "a/my-upload"]
 
 
+@pytest.mark.slow
 def test_a_folder_passes_without_pytest(tmp_path):
     (tmp_path / "mine").write_text("mine")
     script = """
@@ -134,6 +137,7 @@ def test_a_folder_passes_without_pytest(tmp_path):
     assert os.listdir(tmp_path) == ["mine"]
 
 
+@pytest.mark.slow
 def test_what_a_plugin_lacks_is_skipped_with_the_reason(on_plugin, tmp_path):
     class Plain(broken.Sound):
         capabilities = Capability.WRITE | Capability.NO_LISTING
@@ -283,6 +287,7 @@ def test_each_flaw_is_found(on_plugin, only, tmp_path, backend, name, verdict, s
     assert plugin_paths(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_store_like_ceph_is_caught_although_warmfs_checks_conditions_itself(s3, on_s3, only):
     s3.like_ceph = True
     only(*(name for name in ALL if name.startswith("conditions")), "checksums: one request")
@@ -299,6 +304,7 @@ def test_a_store_like_ceph_is_caught_although_warmfs_checks_conditions_itself(s3
     assert (outcome.status, s3_contents(s3)) == (3, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "header", "verdict", "said"),
     [
@@ -347,6 +353,7 @@ def test_an_upload_that_cannot_be_cancelled(server, on_gcs, only):
     assert (outcome.left, len(server.open_uploads)) == ({"unfinished upload": 1}, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("times", "left"), [(1, {}), (ALWAYS, {"unfinished upload": 1})])
 def test_an_abort_that_the_store_only_acknowledges(s3, on_s3, only, times, left):
     s3.fail("DELETE", when=lambda seen: "uploadId" in seen.query, status=204, times=times)
@@ -355,6 +362,7 @@ def test_an_abort_that_the_store_only_acknowledges(s3, on_s3, only, times, left)
     assert (outcome.left, len(s3.uploads("bucket"))) == (left, len(left))
 
 
+@pytest.mark.slow
 def test_an_abort_is_not_called_clean_if_uploads_cannot_be_listed(s3, on_s3, only):
     s3.allow = lambda seen: not (seen.method == "GET" and "uploads" in seen.query)
     only("parts: abort")
@@ -400,6 +408,7 @@ def test_old_versions_that_stay_are_reported(server, on_gcs, only):
     assert (outcome.status, outcome.left) == (1, {"old version": 3})
 
 
+@pytest.mark.slow
 def test_versions_that_cannot_be_listed_are_a_note(s3, on_s3, only):
     s3.allow = lambda seen: "versions" not in seen.query
     only()
@@ -425,6 +434,7 @@ def test_a_faulty_listing_makes_it_delete_nothing_outside(on_plugin, only, tmp_p
     assert deleted == [outcome.report["scratch"].removeprefix("mock://") + "first"]
 
 
+@pytest.mark.slow
 def test_a_store_that_stops_answering_is_given_up(server, on_gcs, only):
     server.inject(Fault(kind="upload", times=1))
     server.inject(Fault(kind=["upload", "delete"], status=503))
@@ -435,6 +445,7 @@ def test_a_store_that_stops_answering_is_given_up(server, on_gcs, only):
     assert len({r.name for r in server.requests if r.kind == "delete"}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_an_upload_leaves_nothing(number):
     with GCSServer(Link(0, 20e6, 20e6)) as server:
@@ -480,6 +491,7 @@ def test_places_that_cannot_be_written(cli, server, gcs_options, tmp_path):
 # Secrets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["options", "environment", "profile"])
 @pytest.mark.parametrize("start", [0, 1], ids=["at the first write", "later"])
 def test_keys_that_the_store_quotes_are_masked(s3, cli, only, monkeypatch, tmp_path, source, start):

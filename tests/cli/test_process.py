@@ -25,6 +25,7 @@ def slow():
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_download_leaves_the_old_file(slow, tmp_path, number):
     slow.put("bucket", "d/big2", bytes(64 * MIB))
@@ -49,6 +50,7 @@ def test_an_interrupted_upload_is_aborted(slow, tmp_path):
     assert (slow.names("bucket"), slow.open_uploads) == (["d/big"], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["mv", "sync"])
 def test_an_interrupt_deletes_nothing_and_sync_resumes(tmp_path, monkeypatch, command):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -76,6 +78,7 @@ def test_an_interrupt_deletes_nothing_and_sync_resumes(tmp_path, monkeypatch, co
         assert sum(each.kind == "upload" for each in server.requests) == len(names) - len(done) > 0
 
 
+@pytest.mark.slow
 def test_an_interrupt_abandons_what_came_from_standard_input(server):
     with started("cp", "-", "gs://bucket/new", server=server, stdin=subprocess.PIPE) as process:
         process.stdin.write(bytes(MIB))  # More than a pipe holds, so the command is reading.
@@ -85,6 +88,7 @@ def test_an_interrupt_abandons_what_came_from_standard_input(server):
     assert server.names("bucket") == []
 
 
+@pytest.mark.slow
 def test_a_signal_that_another_thread_receives_still_ends_the_command():
     process = start_script(
         """
@@ -110,6 +114,7 @@ def test_a_signal_that_another_thread_receives_still_ends_the_command():
     assert process.returncode == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(server):
     data = content(8 * MIB)
     server.put("bucket", "file", data)
@@ -120,6 +125,7 @@ def test_a_closed_pipe_is_quiet(server):
         assert process.wait(60) == -signal.SIGPIPE
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_one_line():
     with (
@@ -133,6 +139,7 @@ def test_a_full_disk_is_one_line():
         assert process.returncode == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(slow, tmp_path):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
@@ -149,6 +156,7 @@ def test_a_terminal_gets_a_bar(slow, tmp_path):
     assert b"copying" in screen
 
 
+@pytest.mark.slow
 def test_help_loads_no_backend():
     loaded = run_script(
         """

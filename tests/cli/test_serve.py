@@ -49,6 +49,7 @@ def serve(cli, monkeypatch):
     return lambda *words: (cli("serve", *words), servers[-1])
 
 
+@pytest.mark.slow
 def test_the_printed_lines_are_all_that_a_shell_needs():
     environment = os.environ | {"PYTHON": sys.executable, "CLIENTS": CLIENTS}
     environment.pop("PYTHONUNBUFFERED", None)

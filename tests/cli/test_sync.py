@@ -77,6 +77,7 @@ def test_times_do_not_count(sync, stores, store, age):
     assert store.get("replaced") == b"new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 def test_a_file_in_parts(sync, stores, forget, scheme):
     """Such an object has no MD5."""
@@ -95,6 +96,7 @@ def test_a_file_in_parts(sync, stores, forget, scheme):
     assert back.get("big") == data[:-1] + b"?"
 
 
+@pytest.mark.slow
 def test_an_unchanged_tree_costs_only_its_listings(sync, stores, monkeypatch):
     local, first, second = stores("file"), stores("gs"), stores("gs")
     files = {f"{n % 10}/{n}": b"%d" % n for n in range(10_000)}

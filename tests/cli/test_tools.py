@@ -56,6 +56,7 @@ def test_warm_says_what_does_not_fit_and_shrinks_no_cache(cli, gs, server):
     assert "caching is off" in gs("warm", "--max-bytes", "0", "gs://bucket/d").failure()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "size"), [(200, 1), (1, 49 * MIB)])
 def test_the_size_that_warm_asks_for_is_enough(gs, server, fs, count, size):
     for n in range(count):
@@ -150,6 +151,7 @@ def test_bench_compares_the_bytes_and_leaves_the_shared_cache(cli, tmp_path, mon
     assert "the bytes differ" in cli("bench", file).failure()
 
 
+@pytest.mark.slow
 def test_demo(cli, monkeypatch):
     monkeypatch.setenv("WARMFS_MAX_BYTES", "0")
     monkeypatch.setenv("WARMFS_STAT_MAX_AGE", "inf")
@@ -160,6 +162,7 @@ def test_demo(cli, monkeypatch):
     assert warm == [["0", "0", "B"], ["1", "0", "B"]]  # Opening a checkpoint asks the store.
 
 
+@pytest.mark.slow
 def test_the_demo_notices_wrong_bytes(cli, monkeypatch):
     check = _seeded.is_seeded
     monkeypatch.setattr(_seeded, "is_seeded", lambda data, *rest: check(data[:-1] + b"\0", *rest))

@@ -12,6 +12,8 @@ import warmfs
 from tests.support import ROOT, start_script
 from warmfs.plugins import Capability, Page, Plugin, PluginMetadata
 
+pytestmark = pytest.mark.slow
+
 spec = importlib.util.spec_from_file_location(
     "example", ROOT / "examples/warmfs-sqlite/warmfs_sqlite.py"
 )

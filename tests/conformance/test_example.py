@@ -10,6 +10,8 @@ import pytest
 import warmfs
 from tests.support import ROOT, run_script, start_script
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/warmfs-sqlite"
 
 

@@ -3,6 +3,8 @@
 import pytest
 from fsspec.tests import abstract
 
+pytestmark = pytest.mark.slow
+
 
 class TestAbstract(
     abstract.AbstractCopyTests,

@@ -7,6 +7,8 @@ import pytest
 from tests.support import start_script
 from warmfs.testing import Fault
 
+pytestmark = pytest.mark.slow
+
 SOME = "replaced_version or rm_tree-directory or an_abort_leaves and small or survive and url"
 
 

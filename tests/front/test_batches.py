@@ -65,6 +65,7 @@ def test_each_file_costs_one_request_and_is_cached(server, stored, fs, read_all,
     assert (read_all(), fs.cat_file(LATE), downloads(server)) == (FILES, FILES[LATE], 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "effect",
     [
@@ -102,6 +103,7 @@ def test_a_large_file_among_small_ones(server, stored, gcs_options, batched, ign
     assert ignore_range or server.bytes_sent == sum(map(len, (FILES | {LATE: large}).values()))
 
 
+@pytest.mark.slow
 def test_missing_and_empty_files_come_in_their_turn(server, fs, batched):
     files = {f"bucket/{index}": content(100, index) for index in range(300)}
     for path, data in (files | {"bucket/200": b""}).items():
@@ -154,6 +156,7 @@ def test_closing_the_iterator_leaves_nothing_running(server, stored, gcs_options
     assert [fs.cat_file(path) for path in FILES] == list(FILES.values())
 
 
+@pytest.mark.slow
 def test_a_batch_is_signed_for_s3_and_verified(batched):
     def damage(response):
         response.set_data(bytes(len(response.get_data())))

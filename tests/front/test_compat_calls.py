@@ -30,6 +30,7 @@ def test_a_directory_has_no_invented_time(store):
                 ask(store / "d")
 
 
+@pytest.mark.slow
 def test_a_move_that_is_not_recursive_refuses_a_directory(object_store):
     store, fs = object_store, object_store.fs
     files = store.fill({"d/a": b"1", "d/s/b": b"2", "f": b"3"})

@@ -160,12 +160,14 @@ def test_a_failure_is_raised_by_the_next_call_once(gcs, caplog, next_call):
     assert gcs.fs.cat_file(gcs / "d/f") == b"old+"
 
 
+@pytest.mark.slow
 def test_a_failure_at_exit_is_reported(gcs):
     gcs.refuse(lambda method, name: method in ("PUT", "POST"))
     process = start_script(f"{APPEND}append(b'lost')", *gcs.arguments("d/f"))
     assert "UserWarning: 4 bytes of delayed appends" in process.communicate(timeout=120)[1]
 
 
+@pytest.mark.slow
 def test_every_process_sends_its_own_appends_at_exit(object_store):
     script = f"""import atexit; atexit.register(lambda: append(b" handler")){APPEND}
 import warnings; warnings.simplefilter("ignore", DeprecationWarning)
@@ -178,6 +180,7 @@ worker.join()
     assert object_store.files() == {"f": b"worker parent handler"}
 
 
+@pytest.mark.slow
 def test_a_daemon_thread_that_never_stops_does_not_hold_up_the_exit(gcs):
     script = f"""{APPEND}
 def work():

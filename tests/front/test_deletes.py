@@ -79,6 +79,7 @@ def test_an_empty_path_is_not_the_working_directory(stores, monkeypatch):
     assert store.names() == sorted(TREE)
 
 
+@pytest.mark.slow
 def test_many_files_go_in_batches(object_store):
     store = object_store
     store.fill({f"d/{number}": b"" for number in range(101)})
@@ -141,6 +142,7 @@ def test_a_refused_batch_counts_all_its_files(object_store):
     assert store.names() == sorted(TREE)
 
 
+@pytest.mark.slow
 def test_what_remains_on_disk_is_counted(tmp_path):
     script = f"""
     import os, sys, tempfile, warmfs

@@ -341,6 +341,7 @@ def differences(stores, tmp_path, scheme, seed):
         before = after[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme, seed", [(k, seed) for k in SEEDS for seed in SEEDS[k]])
 def test_every_difference_is_a_known_one(stores, tmp_path, scheme, seed):
     pytest.importorskip("gcsfs", minversion="2026")  # In 2025.3, `find` leaves out its own folder.

@@ -66,6 +66,7 @@ def test_a_403_fails_at_once(server, fs):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", [{"status": 503}, {"reset": True}, {"hang": 3600}], ids=str)
 @pytest.mark.parametrize("skip", [0, 1])
 def test_a_dead_store_raises_at_the_deadline(server, gcs_options, effect, skip):
@@ -77,6 +78,7 @@ def test_a_dead_store_raises_at_the_deadline(server, gcs_options, effect, skip):
     assert stream(fs) == DATA
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("skip", "after"), [(0, None), (2, None), (2, 300 * KIB)])
 def test_a_stalled_request_is_hedged_on_a_fresh_connection(server, fs, tier, skip, after):
     never = threading.Event()
@@ -91,6 +93,7 @@ def test_a_stalled_request_is_hedged_on_a_fresh_connection(server, fs, tier, ski
     assert server.bytes_sent <= len(DATA) + MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [None, 1000])
 def test_a_hedge_frees_a_thread_that_opens_a_file_itself(server, fs, tier, after):
     server.inject(Fault(kind="download", times=1, hang=threading.Event(), hang_after=after))
@@ -111,6 +114,7 @@ def test_a_thread_that_opens_a_file_itself_has_one_deadline(server, gcs_options)
     assert in_threads(1, work) == [True]
 
 
+@pytest.mark.slow
 def test_the_loser_of_a_hedge_never_writes_to_the_callers_buffer(server, gcs_options):
     fs = warmfs.filesystem("gs", cache=False, **gcs_options)
     late = threading.Event()
@@ -124,6 +128,7 @@ def test_the_loser_of_a_hedge_never_writes_to_the_callers_buffer(server, gcs_opt
     assert out == bytes(MIB)
 
 
+@pytest.mark.slow
 def test_under_429s_concurrency_backs_off_and_the_read_finishes(server, fs):
     server.inject(Fault(kind="download", probability=0.6, status=429))
     assert fs.cat_file("bucket/a") == DATA
@@ -215,6 +220,7 @@ def hold_a_failing_request(server, gcs_options, owners, waiters):
     return waiter, outcome
 
 
+@pytest.mark.slow
 def test_a_reader_outlasts_the_shorter_timeout_of_the_request_that_it_waits_for(
     server, gcs_options
 ):
@@ -223,6 +229,7 @@ def test_a_reader_outlasts_the_shorter_timeout_of_the_request_that_it_waits_for(
     assert isinstance(outcome[0], TimeoutError)
 
 
+@pytest.mark.slow
 def test_a_reader_gives_up_before_the_longer_timeout_of_the_request_that_it_waits_for(
     server, gcs_options
 ):

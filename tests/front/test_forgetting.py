@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import fsspec
+import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import warmfs
@@ -37,6 +38,7 @@ def make_others(server):
         warmfs.filesystem("gs", token=f"other{number}", endpoint_url=server.url)
 
 
+@pytest.mark.slow
 def test_old_filesystems_leave_the_instance_cache_with_their_credentials(server):
     server.put("bucket", "a", b"data")
     token = Credentials()
@@ -50,6 +52,7 @@ def test_old_filesystems_leave_the_instance_cache_with_their_credentials(server)
     assert len(cls._cache) == KEPT_INSTANCES
 
 
+@pytest.mark.slow
 def test_a_recent_filesystem_is_reused_though_nobody_holds_it(gcs_options):
     first = weakref.ref(warmfs.filesystem("gs", **gcs_options))
     gc.collect()

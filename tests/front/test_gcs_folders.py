@@ -167,6 +167,7 @@ def test_a_rename_survives_a_failure(server, fs, kind, failure):
     assert (fault.fired, server.names("h"), "rewrite" in kinds(server)) == (1, MOVED, False)
 
 
+@pytest.mark.slow
 def test_a_rename_is_awaited_and_not_for_ever(server, monkeypatch):
     def still_running(request):
         for operation in server._state.operations.values():
@@ -240,6 +241,7 @@ def test_a_repeated_page_token_ends_a_listing(fs, monkeypatch):
         fs.ls("flat/ckpt")
 
 
+@pytest.mark.slow
 def test_a_name_with_a_thousand_slashes_is_listed(server, fs):
     name = "d/" + "/" * 1000 + "x"
     server.put("flat", name, b"")

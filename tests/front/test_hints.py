@@ -56,6 +56,7 @@ def test_ranges_can_be_prefetched_and_awaited(server, fs, gcs_options, tier):
     assert server.bytes_sent == 2 * MIB
 
 
+@pytest.mark.slow
 def test_prefetch_respects_the_budget_and_keeps_the_first_files(server, fs, gcs_options, tier):
     warmfs.configure(max_bytes="32MiB")
     urls = put_files(server, 40, 2 * MIB)
@@ -80,6 +81,7 @@ def test_prefetch_gets_into_a_full_cache(server, fs, gcs_options, tier):
     assert server.bytes_sent == 0
 
 
+@pytest.mark.slow
 def test_demand_goes_ahead_of_a_prefetch_which_can_be_cancelled(server, fs, gcs_options):
     server.put("bucket", "hinted", content(64 * MIB))
     server.put("bucket", "needed", data := content(6 * MIB, 1))
@@ -112,6 +114,7 @@ def test_the_iterator_is_ordered_parallel_and_bounded(server, gcs_options):
     assert len(server.requests) == 30
 
 
+@pytest.mark.slow
 def test_the_iterator_raises_in_turn_and_reads_large_files_in_turn(server, gcs_options):
     urls = put_files(server, 3, 9 * MIB)
     files = warmfs.iter_files([*urls, "gs://bucket/missing"], storage_options=gcs_options)

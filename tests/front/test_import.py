@@ -32,6 +32,7 @@ def test_reading_a_local_file_loads_no_cloud_sdk():
     assert not heavy & set(run_script(script).split())
 
 
+@pytest.mark.slow
 def test_every_public_name_can_be_had_first():
     script = """
         import sys

@@ -8,6 +8,8 @@ import warmfs
 from tests.support import KIB, MIB, content, in_threads
 from warmfs.testing import Fault
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("shared", [False, True])

@@ -31,6 +31,7 @@ def encryption(store, name):
     return head.get("ServerSideEncryption")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["assign", "update", "held", "assigned_and_held"])
 def test_s3_additional_kwargs_reach_every_kind_of_write(stores, tmp_path, way):
     store = stores("s3")
@@ -102,6 +103,7 @@ def test_an_invalid_change_stops_every_call_until_it_is_mended(stores):
     fs.pipe(store / "f", b"1")
 
 
+@pytest.mark.slow
 def test_new_keys_do_not_get_the_old_keys_cached_bytes(stores):
     store = stores("s3")
     store.put("f", b"data")

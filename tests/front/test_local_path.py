@@ -78,6 +78,7 @@ def test_a_folder_that_changes_during_the_download_raises(left, server):
     assert not left()
 
 
+@pytest.mark.slow
 def test_processes_share_one_copy_of_a_version_until_the_last_has_done(left, server, tmp_path):
     shared = {"WARMFS_SHARED": 1, "WARMFS_SHARED_DIR": tmp_path / "shared"}
     users = [start_script(USER, **shared) for _ in range(3)]
@@ -103,6 +104,7 @@ def test_other_credentials_get_no_share(left, server, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_the_next_call_removes_what_a_killed_process_left(left):
     with start_script(USER) as user:
         path = user.stdout.readline().strip()

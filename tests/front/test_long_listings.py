@@ -44,6 +44,7 @@ def short_pages(monkeypatch):
     monkeypatch.setattr("warmfs._core.listing.partition.MIN_ENTRIES", 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_usual_names_take_a_fraction_of_the_round_trips_and_few_more_requests(layout):
     keys = sorted(f"b/d/{LAYOUTS[layout](n)}" for n in range(COUNT))
@@ -93,6 +94,7 @@ def fs(request, server):
 PATHS = sorted(f"bucket/{name}" for name in NAMES)
 
 
+@pytest.mark.slow
 def test_find_ls_and_glob_give_what_one_page_after_another_would(server, fs, monkeypatch):
     def listings():
         warmfs.clear_cache()
@@ -106,6 +108,7 @@ def test_find_ls_and_glob_give_what_one_page_after_another_would(server, fs, mon
     assert parallel == listings()
 
 
+@pytest.mark.slow
 def test_entries_that_are_packed_as_they_arrive_are_the_same(fs, monkeypatch):
     plain = fs.find("bucket/d", detail=True)
     monkeypatch.setattr("warmfs._core.listing.loader._UNPACKED_ENTRIES", 50)
@@ -113,6 +116,7 @@ def test_entries_that_are_packed_as_they_arrive_are_the_same(fs, monkeypatch):
     assert fs.find("bucket/d", detail=True) == plain
 
 
+@pytest.mark.slow
 def test_a_listing_too_long_to_cache_asks_for_names_only_if_they_are_enough(server, fs):
     def listings():
         return (
@@ -133,6 +137,7 @@ def test_a_listing_too_long_to_cache_asks_for_names_only_if_they_are_enough(serv
     assert fs.size(PATHS[-1]) == len(PATHS[-1]) - len("bucket/")
 
 
+@pytest.mark.slow
 def test_the_error_of_any_part_is_raised(server, fs):
     server.inject(Fault(kind="list", skip=30, times=1, status=403))
     with pytest.raises(PermissionError):
@@ -148,6 +153,7 @@ def test_pages_come_in_order_and_only_as_they_are_asked_for(server, fs):
     assert [stat.path for page in [first, *pages] for stat in page] == PATHS
 
 
+@pytest.mark.slow
 def test_a_forked_child_goes_on_with_a_listing(fs):
     entries = fs._names.iter_entries(ListRequest("bucket/d", recursive=True))
     first = [next(entries) for _ in range(200)]
@@ -160,6 +166,7 @@ def test_a_forked_child_goes_on_with_a_listing(fs):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 def test_the_command_prints_names_before_the_listing_has_ended(server):
     server.inject(Fault(kind="list", skip=1, hang=(released := threading.Event())))
     options = ["-o", "token=anon", "-o", f"endpoint_url={server.url}"]

@@ -58,6 +58,7 @@ def patient(gcs_options):
     return warmfs.filesystem("gs", cache_timeout=math.inf, **gcs_options)
 
 
+@pytest.mark.slow
 def test_a_listed_key_costs_at_most_400_bytes(server, patient):
     names = [f"datasets/train/image_{number:08}.jpg" for number in range(2000)]
     for name in names:
@@ -162,6 +163,7 @@ def test_listings_count_towards_stat_max_entries(server, patient):
         assert kinds(server) == requests
 
 
+@pytest.mark.slow
 def test_an_idle_process_frees_expired_stats_and_listings(server, fs):
     caches, now = runtime.caches, [0]
     caches.stats._clock = caches.listings._clock = lambda: now[0]
@@ -172,6 +174,7 @@ def test_an_idle_process_frees_expired_stats_and_listings(server, fs):
     eventually(lambda: not caches.stats._entries and not caches.listings._entries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_write_costs_the_same_however_many_identities_there_are(server, fs, tmp_path, shared):
     warmfs.configure(shared=shared, shared_dir=tmp_path / "shared")
@@ -189,6 +192,7 @@ def test_a_write_costs_the_same_however_many_identities_there_are(server, fs, tm
     assert costs[1] == costs[0]
 
 
+@pytest.mark.slow
 def test_a_miss_takes_few_calls_however_full_the_cache_is(patient):
     warmfs.configure(stat_max_entries=1000)
     store, stat = patient._store, FileStat("bucket/a")
@@ -222,6 +226,7 @@ def test_dropped_filesystems_and_their_endpoints_are_freed(server):
     eventually(is_freed)
 
 
+@pytest.mark.slow
 def test_a_write_by_a_dropped_filesystem_still_shows(server, gcs_options):
     def connect():
         gc.collect()
@@ -246,6 +251,7 @@ def test_invalidations_stay_within_their_limit_and_none_is_lost(server, patient,
     assert patient.size("bucket/a") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("question", "kind"), [("size", "stat"), ("ls", "list")])
 def test_a_callers_timeout_is_its_own(server, gcs_options, question, kind):
     server.put("bucket", "d/a", b"data")
@@ -312,6 +318,7 @@ def test_an_interrupt_at_any_bytecode_of_a_change_leaves_nothing_stale(patient):
     assert step > 100
 
 
+@pytest.mark.slow
 def test_configure_at_any_bytecode_of_configure_loses_neither_change():
     for step in itertools.count():
         runtime.reset()
@@ -328,6 +335,7 @@ def test_configure_at_any_bytecode_of_configure_loses_neither_change():
     assert step > 100
 
 
+@pytest.mark.slow
 def test_an_interrupted_configure_changes_everything_or_nothing():
     for step in itertools.count():
         runtime.reset()

@@ -17,6 +17,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.slow
 def test_awkward_names_survive_every_operation(store, tmp_path):
     fs = store.fs
     files = {name: name.encode() for name in AWKWARD}

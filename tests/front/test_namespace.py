@@ -110,6 +110,7 @@ def test_a_glob_sends_its_literal_prefix(object_store):
     assert store.requests() == ["list"]
 
 
+@pytest.mark.slow
 def test_a_double_star_costs_pages_and_not_folders(stores):
     store = stores("gs")
     files = store.fill({f"{number:04}/f": b"" for number in range(3000)})
@@ -252,6 +253,7 @@ def test_recursion_does_not_enter_links(stores):
     assert store.relative(store.fs.glob(store / "d/*/d/f")) == ["d/loop/d/f"]
 
 
+@pytest.mark.slow
 def test_no_answer_depends_on_what_was_asked_before(store):
     files = {"f": b"data", "empty": b"", "d/g": b"1", "d/e/h": b"2"}
     if store.scheme != "file":

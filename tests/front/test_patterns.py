@@ -19,6 +19,7 @@ PATTERNS = st.lists(
 PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(PATTERNS, st.lists(PATHS, max_size=10))
 @example("[!a]/[!c-a]", ["b/b", "a/b"])

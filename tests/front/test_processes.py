@@ -22,6 +22,7 @@ def script(body):
     return PRELUDE + textwrap.dedent(body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 @pytest.mark.parametrize("shared", [0, 1])
 def test_parent_and_children_finish_one_handle_after_a_fork(tmp_path, tls, shared):
@@ -53,6 +54,7 @@ def test_parent_and_children_finish_one_handle_after_a_fork(tmp_path, tls, share
     assert out.split() == [str(crc32c(data))] * 4
 
 
+@pytest.mark.slow
 def test_forks_while_other_threads_are_inside_the_caches(server):
     server.put("bucket", "a", data := content(2 * MIB))
     source = script("""
@@ -75,6 +77,7 @@ def test_forks_while_other_threads_are_inside_the_caches(server):
     assert run_script(source, server.url, crc32c(data[1:300_000]), **environment) == "done\n"
 
 
+@pytest.mark.slow
 def test_an_import_that_would_start_between_the_fork_hooks_waits_for_the_fork(tmp_path):
     (tmp_path / "slow.py").write_text("import time; time.sleep(1)")
     source = """
@@ -150,6 +153,7 @@ def test_ctrl_c_interrupts_a_waiting_read_and_the_handle_goes_on(server):
     finish(process)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("threads", [1, 16, 300])
 def test_hundreds_of_streams_stay_within_the_budget(server, threads):

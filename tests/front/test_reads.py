@@ -63,6 +63,7 @@ def test_cat_file_is_a_python_slice(server, gcs_options, options):
             assert fs.cat_file("bucket/a", start, end) == data[start:end], (start, end)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["handle", "whole"])
 def test_sixteen_threads_move_a_cold_object_once(server, fs, how):
     server.put("bucket", "a", data := content(24 * MIB))
@@ -85,6 +86,7 @@ def test_a_large_read_uses_parallel_connections(server, fs):
     assert not barrier.broken
 
 
+@pytest.mark.slow
 def test_random_reads_fetch_their_blocks_only(server, fs):
     server.put("bucket", "a", data := content(64 * MIB))
     offsets = [random.Random(seed).randrange(len(data) // BLOCK) * BLOCK + 5 for seed in range(20)]
@@ -95,6 +97,7 @@ def test_random_reads_fetch_their_blocks_only(server, fs):
     assert server.bytes_sent == len({5, *offsets}) * BLOCK
 
 
+@pytest.mark.slow
 def test_a_stream_is_read_ahead_and_closing_it_cancels_the_rest(server, fs):
     server.put("bucket", "a", content(64 * MIB))
     gate = threading.Event()
@@ -148,6 +151,7 @@ def test_any_budget_gives_the_right_bytes(server, fs, budget):
     assert warmfs.stats().cached_bytes <= limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cache": False}])
 def test_a_handle_behaves_like_bytes_io(tmp_path, options):
     warmfs.configure(block_size="8KiB", max_bytes="128KiB")

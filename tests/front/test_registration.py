@@ -1,6 +1,7 @@
 """Who serves gs:// and s3://. The real takeover distribution is installed in tests/heavy."""
 
 import fsspec
+import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
@@ -11,6 +12,7 @@ from warmfs.front import GCSTakeover, S3Takeover
 NAMES = ("gs", "gcs", "s3", "s3a")
 
 
+@pytest.mark.slow
 def test_installing_importing_and_using_warmfs_leaves_gs_alone(server):
     server.put("bucket", "a", b"data")
     script = """

@@ -48,6 +48,7 @@ def test_threads_share_each_sub_block(server, fs):
     assert server.bytes_sent == 3 * BLOCK + 10 * 2 * SUB_BLOCK
 
 
+@pytest.mark.slow
 def test_a_reader_that_goes_on_to_want_everything_pays_little(server, fs):
     everything = random.Random(1).sample(range(0, len(DATA), 16 * KIB), 4096)
     read_at(fs.open("bucket/a"), everything)

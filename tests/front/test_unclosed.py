@@ -147,12 +147,14 @@ def test_a_failure_to_publish_is_a_warning(stores):
     assert store.files() == OLD
 
 
+@pytest.mark.slow
 def test_a_clean_exit_publishes_an_upload_in_parts(store):
     script = f"{OPEN}file = fsspec.open(url, 'w', **options).open(); file.write('x' * {9 * MIB})"
     run_script(f"{script}; file.write('end')", *store.arguments("f"))
     assert store.files() == {"f": b"x" * 9 * MIB + b"end"}
 
 
+@pytest.mark.slow
 def test_a_clean_exit_closes_wrappers_from_the_outside_in(local):
     script = f"""{OPEN}
 text = fsspec.open(url, "w", compression="gzip").open()

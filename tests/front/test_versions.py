@@ -133,6 +133,7 @@ def test_old_blocks_are_fetched_again_with_max_staleness(server, fs):
     assert server.bytes_sent == 2 * MIB
 
 
+@pytest.mark.slow
 def test_a_local_rewrite_of_the_same_size_is_never_missed(tmp_path):
     path = tmp_path / "a"
     for turn in range(50):
@@ -167,6 +168,7 @@ def test_a_local_handle_notices_a_rewrite(tmp_path):
         file.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "error"), [(403, PermissionError), (500, TimeoutError)])
 def test_an_error_is_not_absence_and_is_not_cached(server, gcs_options, status, error):
     fs = warmfs.filesystem("gs", timeout=0.15, **gcs_options)

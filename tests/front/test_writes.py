@@ -99,6 +99,7 @@ def test_an_exception_keeps_the_old_content(store, route, mode, data, compressio
     assert (gzip.decompress if compression else bytes)(store.get("f")) == b"new"
 
 
+@pytest.mark.slow
 def test_closing_a_compressor_does_not_close_the_file_below_it(store):
     store.fill(OLD)
     with pytest.warns(UserWarning, match="never closed"):
@@ -212,6 +213,7 @@ def test_an_exception_under_fsspecs_caching_layers(stores, tmp_path, cache):
     assert store.files() == {"f": b"new"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cycle", [False, True])
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize(("mode", "data"), [("wb", b"new"), ("w", "new")])
@@ -246,6 +248,7 @@ def test_a_dropped_upload_in_parts_is_aborted(store):
     assert_untouched(store)
 
 
+@pytest.mark.slow
 def test_a_handle_left_open_at_exit_is_aborted(store):
     store.fill(OLD)
     script = f"{OPEN}file = warmfs.open(url, 'w', **options); file.write('x' * {LARGE})"
@@ -272,6 +275,7 @@ def test_a_finished_handle_runs_no_python_code_when_it_is_collected(stores, endi
     assert store.files() == ({} if ending == "discard" else {"f": b"new"})
 
 
+@pytest.mark.slow
 def test_exit_is_quiet_after_a_clean_close(stores):
     store = stores("file")
     script = f"""{OPEN}
@@ -299,6 +303,7 @@ def test_a_write_knows_when_it_has_interrupted_another(stores, monkeypatch):
     assert (seen, store.files()) == ([False, True], {"inner": b"inner", "outer": b"outer"})
 
 
+@pytest.mark.slow
 def test_an_exit_handler_can_close_a_file(store):
     script = f"""import atexit; atexit.register(lambda: file.close()){OPEN}
 file = warmfs.open(url, "wb", **options)
@@ -308,6 +313,7 @@ file.write(bytes({LARGE}))
     assert store.files() == {"f": bytes(LARGE)}
 
 
+@pytest.mark.slow
 def test_a_kill_keeps_the_old_content(store):
     store.fill(OLD)
     script = f"""{OPEN}
@@ -322,6 +328,7 @@ with warmfs.open(url, "wb", **options) as file:
     assert store.files() == OLD
 
 
+@pytest.mark.slow
 def test_a_forked_child_neither_publishes_nor_aborts(store):
     store.fill(OLD)
     script = f"""{OPEN}
@@ -353,6 +360,7 @@ file.close()
     assert store.files() == {"f": b"a" * LARGE + b"z"}
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_old_content(stores):
     store = stores("file")
     store.fill(OLD)

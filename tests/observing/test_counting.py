@@ -55,6 +55,7 @@ def check_operations(fs, top, log):
         assert counted.waits > 0, number
 
 
+@pytest.mark.slow
 def test_the_requests_counted_are_those_that_gcs_saw(server, fs):
     def log():
         """The last operation's batch is one request, though its deletes are logged too."""
@@ -65,6 +66,7 @@ def test_the_requests_counted_are_those_that_gcs_saw(server, fs):
     check_operations(fs, "bucket/top", log)
 
 
+@pytest.mark.slow
 def test_the_requests_counted_are_those_that_s3_saw():
     with S3Server() as s3:
         s3.client.create_bucket(Bucket="counted")
@@ -72,6 +74,7 @@ def test_the_requests_counted_are_those_that_s3_saw():
         check_operations(fs, "counted/top", lambda: s3.log)
 
 
+@pytest.mark.slow
 def test_retries_and_hedges_are_requests_too(server, fs):
     server.inject(Fault(kind="upload", status=429, times=2))
     server.inject(Fault(kind="download", hang=3, times=1))
@@ -103,6 +106,7 @@ def test_a_wait_is_counted_once_under_its_kind(server, fs, kind, field, operatio
     assert SLOW <= getattr(stats, field) <= stats.wait_seconds <= elapsed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_waiting_for_the_request_of_another_thread_counts(server, fs, tmp_path, shared):
     warmfs.configure(shared=shared, shared_dir=tmp_path)
@@ -113,6 +117,7 @@ def test_waiting_for_the_request_of_another_thread_counts(server, fs, tmp_path, 
     assert warmfs.stats().wait_seconds > 1
 
 
+@pytest.mark.slow
 def test_waiting_for_the_download_of_another_process_counts(server, jobs):
     jobs.fill(1)
     server.inject(Fault(kind="download", hang=0.7))

@@ -27,6 +27,7 @@ def remedy(sentence):
     return dict(re.findall(r"(WARMFS_\w+)=(\w+)", sentence))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_file_at_a_time(jobs, cause, workers):
     jobs.fill(40)
@@ -34,12 +35,14 @@ def test_one_file_at_a_time(jobs, cause, workers):
     assert sentence.startswith("Files are read one at a time") and "iter_files" in sentence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["read_together", "read_on_threads", "read_ahead_of_slow_steps"])
 def test_files_that_are_fetched_together_or_ahead_are_healthy(jobs, cause, way):
     jobs.fill(40)
     assert cause(f"epochs(1, 40, 0, {way})") is None
 
 
+@pytest.mark.slow
 def test_a_stream_and_a_save_are_healthy(server, cause):
     server.put("bucket", "large", content(30 * MIB))
     source = """
@@ -52,6 +55,7 @@ for number in range(20):
     assert cause(source) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_bytes", ["1GiB", "2MiB"])
 def test_workers_that_do_not_share(jobs, cause, max_bytes):
     jobs.fill(60, 50 * KIB)
@@ -62,11 +66,13 @@ def test_workers_that_do_not_share(jobs, cause, max_bytes):
     assert jobs.last["bytes_fetched"] == pytest.approx(60 * 50 * KIB, rel=0.1)
 
 
+@pytest.mark.slow
 def test_workers_that_each_read_their_own_part_once_are_healthy(jobs, cause):
     jobs.fill(60)
     assert cause("epochs(1, 60, 3)") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shared", "workers"), [(0, 0), (1, 0), (1, 2)])
 def test_a_cache_too_small_for_the_epoch(jobs, cause, tmp_path, shared, workers):
     jobs.fill(80, 100 * KIB)
@@ -78,6 +84,7 @@ def test_a_cache_too_small_for_the_epoch(jobs, cause, tmp_path, shared, workers)
     assert jobs.last["bytes_fetched"] == pytest.approx(80 * 100 * KIB, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -91,6 +98,7 @@ def test_reads_that_no_cache_would_help_are_healthy(jobs, cause, source):
     assert cause(source, WARMFS_MAX_BYTES="2MiB") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "is_named"), [(4, True), (40, False)])
 def test_a_store_that_throttles(server, jobs, cause, every, is_named):
     jobs.fill(60)
@@ -99,6 +107,7 @@ def test_a_store_that_throttles(server, jobs, cause, every, is_named):
     assert sentence.startswith("The store is throttling") if is_named else sentence is None
 
 
+@pytest.mark.slow
 def test_a_reset_forgets_the_cause(jobs, cause):
     jobs.fill(60)
     assert cause("epochs(3, 60, 2)\nassert warmfs.stats(job=True, reset=True).diagnosis") is None

@@ -21,6 +21,7 @@ def command(jobs, *arguments):
     )  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.parametrize("parent_reads", [False, True])
 def test_workers_that_have_ended_are_counted_exactly(server, jobs, method, parent_reads):
@@ -39,6 +40,7 @@ def test_workers_that_have_ended_are_counted_exactly(server, jobs, method, paren
     assert (own["opens"], own["processes"], own["other_processes"]) == (mine, 1, 2)
 
 
+@pytest.mark.slow
 def test_a_worker_that_only_reads_the_inherited_cache_is_counted(jobs):
     jobs.fill(5)
     [job] = jobs.run(
@@ -48,6 +50,7 @@ def test_a_worker_that_only_reads_the_inherited_cache_is_counted(jobs):
     assert (job["http_requests"], job["hits"], job["bytes_served"]) == (5, 15, 20_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["terminate", "kill", "is_alive"])
 def test_workers_that_are_killed_or_still_run_are_counted(server, jobs, ending):
     jobs.fill(20)
@@ -65,6 +68,7 @@ def test_workers_that_are_killed_or_still_run_are_counted(server, jobs, ending):
     assert job["bytes_served"] >= (20_000 if ending == "is_alive" else 19_000)
 
 
+@pytest.mark.slow
 def test_a_reset_starts_an_epoch_and_hides_nothing_from_the_summary(jobs):
     jobs.fill(8)
     job = jobs.start(
@@ -85,6 +89,7 @@ def test_a_reset_starts_an_epoch_and_hides_nothing_from_the_summary(jobs):
     assert "17.6 KiB served" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_parent_that_only_imports_warmfs_prints_the_one_summary(jobs, method):
     jobs.fill(3)
@@ -94,6 +99,7 @@ def test_a_parent_that_only_imports_warmfs_prints_the_one_summary(jobs, method):
     assert "requests    6 (" in err
 
 
+@pytest.mark.slow
 def test_jobs_side_by_side_do_not_count_each_other(jobs):
     jobs.fill(5)
     other = jobs.start("epochs(1, 5, 1); pause()")
@@ -103,6 +109,7 @@ def test_jobs_side_by_side_do_not_count_each_other(jobs):
     finish(other)
 
 
+@pytest.mark.slow
 def test_the_records_are_private_and_do_not_grow_with_the_epochs(server, jobs):
     jobs.fill(4)
     job = jobs.start("filesystem(); epochs(15, 4, 2); report(); pause()")
@@ -132,6 +139,7 @@ def orphan(jobs, source):
     eventually(lambda: processes.find(pid) is None)
 
 
+@pytest.mark.slow
 def test_a_job_leaves_nothing_and_clears_what_a_killed_one_left(jobs):
     jobs.fill(4)
     orphan(jobs, "read_each(paths(1)); epochs(2, 4, 2); os.kill(os.getpid(), 9)")
@@ -140,6 +148,7 @@ def test_a_job_leaves_nothing_and_clears_what_a_killed_one_left(jobs):
     assert jobs.records() == []
 
 
+@pytest.mark.slow
 def test_damaged_and_abandoned_records_go_and_other_files_stay(jobs):
     jobs.fill(2)
     jobs.run("read_each(paths(2))")
@@ -154,6 +163,7 @@ def test_damaged_and_abandoned_records_go_and_other_files_stay(jobs):
     assert jobs.records() == [recent, notes]
 
 
+@pytest.mark.slow
 def test_turned_off_it_leaves_no_file_and_starts_no_thread(jobs):
     jobs.fill(1)
     jobs.run(
@@ -170,6 +180,7 @@ def test_turned_off_it_leaves_no_file_and_starts_no_thread(jobs):
     assert not jobs.folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", ["open to others", "a link", "a file"])
 def test_a_folder_that_cannot_be_used_is_reported_and_reads_go_on(jobs, tmp_path, flaw):
     jobs.fill(1)
@@ -189,6 +200,7 @@ def test_a_folder_that_cannot_be_used_is_reported_and_reads_go_on(jobs, tmp_path
     assert list(elsewhere.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("WARMFS_STATS", "2"), ("WARMFS_STATS_DIR", "gs://b")])
 def test_a_bad_variable_is_named(name, value):
     script = """
@@ -199,6 +211,7 @@ def test_a_bad_variable_is_named(name, value):
     run_script(script, name, **{name: value})
 
 
+@pytest.mark.slow
 def test_a_worker_that_joins_all_its_threads_still_ends(jobs):
     jobs.fill(1)
     jobs.run("""
@@ -213,6 +226,7 @@ def test_a_worker_that_joins_all_its_threads_still_ends(jobs):
     """)
 
 
+@pytest.mark.slow
 def test_the_command_shows_a_running_job(jobs):
     jobs.fill(6)
     assert finish(command(jobs)) == "no job of this user is using warmfs on this machine\n"
@@ -228,6 +242,7 @@ def test_the_command_shows_a_running_job(jobs):
     finish(job)
 
 
+@pytest.mark.slow
 def test_the_command_watches_a_job_until_it_ends(jobs):
     jobs.fill(6)
     job = jobs.start("read_each(paths(2)); pause(); read_each(paths(6)[2:]); pause()")
@@ -260,6 +275,7 @@ def test_the_command_explains_a_wrong_argument(jobs, arguments, status, message)
     assert message in err
 
 
+@pytest.mark.slow
 def test_metrics_can_be_those_of_the_job(jobs):
     jobs.fill(4)
     jobs.run("""

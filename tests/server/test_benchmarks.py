@@ -35,6 +35,7 @@ def values(verdicts):
     return {v.target.what: (v.value, v.met) for v in verdicts}
 
 
+@pytest.mark.slow
 def test_a_shrunk_run_counts_bytes_and_requests(tmp_path):
     arguments = ["--only=small", "--clients=warmfs", "--tls", "--shrink=100", "--repeat=1"]
     command = [sys.executable, "-m", "benchmarks", *arguments, "--json", tmp_path / "results.json"]
@@ -45,6 +46,7 @@ def test_a_shrunk_run_counts_bytes_and_requests(tmp_path):
     assert {target["met"] for target in row["targets"]} == {None}
 
 
+@pytest.mark.slow
 def test_wrong_bytes_fail_a_run(bench):
     bench.store.server.inject(Fault(kind="download", flip_bit=True))
     outcome = bench.run(STREAM, Case([Entrant("gcsfs")])).outcomes["gcsfs"]

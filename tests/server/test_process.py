@@ -14,6 +14,8 @@ from warmfs.testing import Fault
 from warmfs.testing._server import ServerProcess
 from warmfs.testing._server._seeded import seeded_bytes
 
+pytestmark = pytest.mark.slow
+
 
 def test_seeded_objects_counters_and_faults():
     with ServerProcess(tls=True) as server:

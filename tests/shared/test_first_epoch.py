@@ -37,6 +37,7 @@ def downloads(server):
     return sum(request.kind == "download" for request in server.requests)
 
 
+@pytest.mark.slow
 def test_shuffled_records_bring_their_neighbours_once_they_cover_an_eighth(server, fs):
     read(fs, STARTS[:6])
     assert server.bytes_sent <= 6 * BLOCK
@@ -46,6 +47,7 @@ def test_shuffled_records_bring_their_neighbours_once_they_cover_an_eighth(serve
     assert warmfs.stats().waits < 128 * 0.4
 
 
+@pytest.mark.slow
 def test_what_other_processes_have_fetched_counts(server, fs):
     run_script(WORKER, server.url, *range(0, len(DATA) // 2, BLOCK))
     server.clear_log()
@@ -60,6 +62,7 @@ def test_a_full_folder_gets_no_neighbours(server, fs):
     assert server.bytes_sent == downloads(server) * BLOCK
 
 
+@pytest.mark.slow
 def test_small_files_go_in_batches_and_are_still_fetched_once(server, fs):
     files = {f"bucket/small/{n}": content(20_000, n) for n in range(300)}
     for path, data in files.items():

@@ -82,6 +82,7 @@ def test_later_epochs_take_a_few_listings(server, fs, later, order, by_handle):
     assert epoch(server, fs, order, by_handle=by_handle) == {}
 
 
+@pytest.mark.slow
 def test_threads_share_the_listings(server, fs, later):
     fs.cat(SHUFFLED)
     later(101)
@@ -90,6 +91,7 @@ def test_threads_share_the_listings(server, fs, later):
     assert len(server.requests) < 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", ["shared"], indirect=True)
 def test_one_listing_serves_every_worker(server, fs, later):
     epoch(server, fs)
@@ -152,6 +154,7 @@ def test_a_use_makes_a_listing_no_younger(server, fs, later):
     assert fs.open(path).read() == b"new"
 
 
+@pytest.mark.slow
 def test_own_writes_and_refreshes_show_at_once(server, fs, later):
     epoch(server, fs)
     later(101)
@@ -165,6 +168,7 @@ def test_own_writes_and_refreshes_show_at_once(server, fs, later):
         assert fs.cat_file(path) == b"new"
 
 
+@pytest.mark.slow
 def test_a_listing_in_use_is_renewed_before_it_expires(server, fs, later):
     epoch(server, fs)
     later(101)
@@ -176,6 +180,7 @@ def test_a_listing_in_use_is_renewed_before_it_expires(server, fs, later):
     assert epoch(server, fs, by_handle=True).total() < 3
 
 
+@pytest.mark.slow
 def test_without_the_right_to_list_each_file_is_checked(server, later):
     server.grant("reader", "bucket", "get")
     fs = warmfs.filesystem("gs", token="reader", endpoint_url=server.url)
@@ -186,6 +191,7 @@ def test_without_the_right_to_list_each_file_is_checked(server, later):
     assert len(FILES) <= requests["stat"] <= len(FILES) + 1
 
 
+@pytest.mark.slow
 def test_the_right_to_list_does_not_keep_files_readable(server, later):
     server.grant("reader", "bucket", "get", "list")
     fs = warmfs.filesystem("gs", token="reader", endpoint_url=server.url)

@@ -83,6 +83,7 @@ def test_the_whole_blocks_of_a_run_that_failed_are_kept(folder):
     assert [cache.shared.present(source, index) for index in range(4)] == [1, 1, 1, 0]
 
 
+@pytest.mark.slow
 def test_a_reader_that_changes_its_buffer_cannot_spoil_the_folder(folder):
     class Scribbled(Memory):
         def before_step(self, offset):
@@ -158,6 +159,7 @@ def test_read_ahead_comes_back_for_skipped_blocks_that_never_arrive(folder):
     assert source.fetched == len(DATA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_runs_of_a_data_set_of_twice_the_cache_hit_45_percent(tmp_path, shuffled):
     block, runs, draw = 4 * KIB, 100, random.Random(1)

@@ -79,6 +79,7 @@ def bytes_in(folder):
     return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_processes_download_each_byte_once(server, folder):
     small = {f"s{index}": content(50_000, index) for index in range(20)}
     for name, data in small.items():
@@ -103,6 +104,7 @@ def test_a_cold_read_of_nothing_gives_nothing(fs, folder, bounds):
     assert fs.cat_file("bucket/a", *bounds) == b""
 
 
+@pytest.mark.slow
 def test_immutable_files_cost_a_new_process_no_request(server, folder):
     source = """
         import math, sys, warmfs
@@ -114,6 +116,7 @@ def test_immutable_files_cost_a_new_process_no_request(server, folder):
     assert (run_script(source, server.url, WARMFS_STAT_MAX_AGE=0), server.requests) == (first, [])
 
 
+@pytest.mark.slow
 def test_versions_stay_apart_and_own_writes_show_in_other_processes(server, fs, folder):
     warmfs.configure(stat_max_age=3600)
     assert fs.cat_file("bucket/a") == DATA
@@ -130,6 +133,7 @@ def test_a_shared_stat_is_no_younger_than_its_request(server, fs, folder, monkey
     assert fs.cat_file("bucket/a") == b"new"
 
 
+@pytest.mark.slow
 def test_max_bytes_bounds_the_machine(server, folder):
     warmfs.configure(max_bytes="8MiB")
     server.put("bucket", "b", other := content(12 * MIB, 1))
@@ -181,6 +185,7 @@ def test_a_damaged_usage_file_heals(server, fs, folder):
     assert server.bytes_sent == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_an_owner_that_dies_or_stops_mid_fetch_blocks_nobody(server, fs, folder, blow):
     fault = server.inject(Fault(kind="download", skip=1, hang=threading.Event()))
@@ -195,6 +200,7 @@ def test_an_owner_that_dies_or_stops_mid_fetch_blocks_nobody(server, fs, folder,
         victim.communicate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_size", ["32KiB", "4KiB"], ids=["blocks", "runs"])
 def test_kills_at_any_moment_leave_nothing_to_clean(server, fs, folder, block_size):
     warmfs.configure(max_bytes="4MiB", block_size=block_size)
@@ -214,6 +220,7 @@ def test_kills_at_any_moment_leave_nothing_to_clean(server, fs, folder, block_si
     assert server.bytes_sent == 0
 
 
+@pytest.mark.slow
 def test_a_process_stopped_inside_the_usage_file_costs_only_caching(server, fs, folder):
     holder = start_script(
         """
@@ -232,6 +239,7 @@ def test_a_process_stopped_inside_the_usage_file_costs_only_caching(server, fs, 
     finish(holder)
 
 
+@pytest.mark.slow
 def test_clear_outwaits_a_shard_that_caching_would_pass_over(fs, folder, monkeypatch):
     fs.cat_file("bucket/a")
     claim, busy = Locks._acquire, set(range(0, SHARDS, 8))
@@ -264,6 +272,7 @@ def test_deleting_the_folder_mid_run_is_survived(server, fs, folder):
     assert server.bytes_sent == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("taken", [0, 16])
 def test_a_small_or_full_volume_means_less_caching_and_one_warning(server, tmp_path, taken):
     mount = f"mount -t tmpfs -o size=16m tmpfs {tmp_path}"
@@ -324,6 +333,7 @@ def test_a_folder_of_another_user_or_open_to_others_is_refused(tmp_path, monkeyp
         warmfs.configure(shared=True, shared_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_another_layouts_files_are_neither_read_nor_touched(server, fs, folder):
     fs.cat_file("bucket/a")
     (folder / LAYOUT).rename(folder / "v0")
@@ -345,6 +355,7 @@ def test_a_platform_without_the_means_says_so_and_the_rest_works(server, fs, tmp
     assert fs.cat_file("bucket/a") == b"fine"
 
 
+@pytest.mark.slow
 def test_a_file_opened_from_a_listing_is_found_by_others(server, fs, folder):
     fs.ls("bucket")
     assert fs.cat_file("bucket/a") == DATA

@@ -106,6 +106,7 @@ def downloaded(tier, name, start=0):
 
 
 # The time in a lock goes round every 4,096 s.
+@pytest.mark.slow
 @pytest.mark.parametrize("now", [1_000_000.0, 4096 * 300 - 3.0])
 def test_a_slow_holder_is_waited_for_as_long_as_bytes_reach_it(tier, others, now):
     others.now = now
@@ -114,6 +115,7 @@ def test_a_slow_holder_is_waited_for_as_long_as_bytes_reach_it(tier, others, now
     assert others.sleeps * STEP_SECONDS == 10
 
 
+@pytest.mark.slow
 def test_a_stopped_holder_is_not_held_against_one_that_works(tier, others):
     others.start("a", stopped=True)
     assert downloaded(tier, "a") == len(DATA)
@@ -121,6 +123,7 @@ def test_a_stopped_holder_is_not_held_against_one_that_works(tier, others):
     assert downloaded(tier, "b", start=2 * BLOCK) == 0
 
 
+@pytest.mark.slow
 def test_a_stopped_holder_is_waited_for_once_and_not_for_each_file_or_by_each_process(tier, others):
     others.start("a", stopped=True)
     others.start("b", stopped=True)
@@ -144,6 +147,7 @@ def test_a_holder_of_a_shard_that_lost_the_processor_costs_no_block(tier, others
     assert [downloaded(tier, "b"), downloaded(tier, "b")] == [len(DATA), 0]
 
 
+@pytest.mark.slow
 def test_locks_survive_another_tier_on_the_same_folder(tier):
     probe = """
         import sys
@@ -212,6 +216,7 @@ def shared(server, tmp_path):
     server.put("bucket", "a", content(MIB))
 
 
+@pytest.mark.slow
 def test_a_reader_that_knows_the_version_waits_for_anothers_first_read(
     server, fs, shared, monkeypatch
 ):
@@ -244,6 +249,7 @@ def test_a_first_read_does_not_repeat_blocks_that_are_on_their_way(server, fs, s
     assert server.bytes_sent == MIB
 
 
+@pytest.mark.slow
 def test_a_first_read_does_not_repeat_blocks_beyond_its_first(server, fs, shared):
     run_script(READER, server.url, "fs.cat_file('bucket/a', 600_000, 600_010)")
     warmfs.configure(stat_max_age=0)

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import MIB, content, finish, start_script
 
+pytestmark = pytest.mark.slow
+
 TRAINING = """
     import json, signal, sys, warmfs
     shard, options = sys.argv[1], json.loads(sys.argv[2])

@@ -29,6 +29,7 @@ STRIDES = {"interrupt": 20, "handler": 100, "finaliser": 100}
 COSTS = {"file": 1, "gs": 1, "s3": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", ["private", "shared"])
 @pytest.mark.parametrize("scheme", COSTS)
 @pytest.mark.parametrize("kind", SWEEPS)

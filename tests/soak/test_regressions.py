@@ -85,6 +85,7 @@ def test_absence_is_not_taken_from_a_request_older_than_the_question():
     assert late.result() == "present"
 
 
+@pytest.mark.slow
 def test_a_daemon_thread_starts_no_upload_after_the_exit_has_cleaned_up(server):
     source = """
         import threading

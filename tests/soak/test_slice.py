@@ -30,6 +30,7 @@ def row(report, title):
     return [int(cell.replace(",", "")) for cell in found[1].split()]
 
 
+@pytest.mark.slow
 def test_a_slice_passes_and_is_not_idle():
     status, report = soak("--operations 12000 --round 2000 --seed 1 --seconds 150")
 
@@ -44,6 +45,7 @@ def test_a_slice_passes_and_is_not_idle():
         assert re.search(rf"\b{event} [1-9]", report), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("broken", "rule"),
     [
