@@ -206,3 +206,28 @@ def test_a_finaliser_that_reads_at_shutdown_gets_cached_bytes_or_an_error(server
     """)
     refusal = ", the interpreter is shutting down; use atexit instead"
     assert run_script(source, server.url) == "100" + 2 * refusal
+
+
+def test_a_fork_starts_no_collection_while_it_reads_the_stacks_of_threads():
+    """In Python 3.11, one that releases the GIL there deadlocks with a thread that is starting."""
+    script = """
+        import gc, os, threading, warmfs._util.fork
+        inside, collections, stop = False, [], threading.Event()
+        def watch(frame, event, function):
+            global inside
+            if function is sys._current_frames:
+                inside = event == "c_call"
+                calls.append(event)
+        calls = []
+        for _ in range(8):
+            threading.Thread(target=stop.wait).start()
+        gc.callbacks.append(lambda phase, info: collections.append(inside))
+        gc.set_threshold(1)
+        sys.setprofile(watch)
+        if not (child := os.fork()):
+            os._exit(not gc.isenabled())
+        sys.setprofile(None)
+        stop.set()
+        print(len(calls), any(collections), gc.isenabled(), os.waitpid(child, 0)[1])
+    """
+    assert run_script(script).split() == ["2", "False", "True", "0"]
