@@ -1,8 +1,6 @@
 """Makes fork safe: waits for imports before it, and resets locks and threads in the child."""
 
-import gc
 import os
-import sys
 import threading
 import time
 import weakref
@@ -11,6 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Protocol
+
+from warmfs._util.stacks import current_frames
 
 # How long a fork waits for an import, which may itself be waiting for the thread that forks.
 _IMPORT_TIMEOUT_SECONDS = 10.0
@@ -67,21 +67,6 @@ def _is_importing_for_us(frame: FrameType | None) -> bool:
     return False
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """`sys._current_frames()`, with the garbage collector off.
-
-    Python 3.11 holds the lock on its list of threads during that call, and may collect garbage in
-    it. If a finaliser then releases the GIL to a thread that needs that lock, both wait for ever.
-    """
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        return sys._current_frames()
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _wait_for_imports() -> None:
     """Before a fork, wait until no other thread is importing a module for warmfs.
 
@@ -96,7 +81,7 @@ def _wait_for_imports() -> None:
     _forking.add(me)
     while time.monotonic() < give_up and any(
         thread in _importing or _is_importing_for_us(frame)
-        for thread, frame in _current_frames().items()
+        for thread, frame in current_frames().items()
         if thread != me
     ):
         time.sleep(0.002)

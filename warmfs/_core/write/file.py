@@ -24,6 +24,7 @@ from warmfs._core.write.unwinding import (
 )
 from warmfs._core.write.upload import Upload
 from warmfs._util.exit import after_exit_handlers
+from warmfs._util.stacks import current_frames
 from warmfs.plugins import WriteRequest
 
 if TYPE_CHECKING:
@@ -403,7 +404,7 @@ def _end_unfinished() -> None:
     """
     files, wrappers = list(_unfinished), None
     # A daemon thread that is still running may be in the middle of its file.
-    running = sys._current_frames().keys() - {threading.get_ident()}
+    running = current_frames().keys() - {threading.get_ident()}
     with ExitStack() as stack:  # A warning that is turned into an error must not stop the rest.
         stack.callback(_stop_other_threads)
         stack.callback(delayed_appends.close)  # It runs after these files, which may add to it.

@@ -10,7 +10,6 @@ revokes that lock. The holder finds out when it tries to change the file, and st
 import errno
 import fcntl
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from typing import Any, TypeVar
 
 from warmfs._util.descriptor import Descriptor, clean_up_after
 from warmfs._util.reentry import calls
+from warmfs._util.stacks import current_frames
 
 T = TypeVar("T")
 
@@ -145,7 +145,7 @@ class FileLock:
             self._valid.clear()
             # A holder on another thread may be in the middle of its change. In that case, leave the
             # unlocking to the next poll.
-            running = sys._current_frames().get(self._thread)
+            running = current_frames().get(self._thread)
             if not (running and running.f_code is FileLock.change.__code__):
                 self._unlock()
 
