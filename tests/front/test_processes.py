@@ -231,3 +231,15 @@ def test_a_fork_starts_no_collection_while_it_reads_the_stacks_of_threads():
         print(len(calls), any(collections), gc.isenabled(), os.waitpid(child, 0)[1])
     """
     assert run_script(script).split() == ["2", "False", "True", "0"]
+
+
+def test_a_finaliser_can_wait_at_shutdown():
+    source = """
+        import os
+        from warmfs._util.latch import Latch
+        class Last:
+            def __del__(self, write=os.write, sys=sys, latch=Latch()):
+                write(1, b"%r %r" % (sys.is_finalizing(), latch.wait(0.01)))
+        last = Last()
+    """
+    assert run_script(source) == "True False"

@@ -5,6 +5,7 @@ there leaves the lock taken for ever, and a signal handler that uses the same ev
 """
 
 import math
+import sys
 import threading
 import time
 
@@ -40,8 +41,12 @@ class Latch:
             if timeout <= 0:
                 self._forget(waiter)
                 break
-            if not waiter.acquire(timeout=min(timeout, _RECHECK_SECONDS)):
-                timeout = give_up - time.monotonic()
+            seconds = min(timeout, _RECHECK_SECONDS)
+            if sys.is_finalizing():  # Python 3.15 then raises rather than wait for a lock.
+                time.sleep(seconds)
+            else:
+                waiter.acquire(timeout=seconds)
+            timeout = give_up - time.monotonic()
         return self.is_set
 
     def _forget(self, waiter: threading.Lock) -> None:
