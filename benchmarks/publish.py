@@ -14,7 +14,7 @@ from benchmarks.tools import ROOT
 
 _BEGIN = "<!-- `python -m benchmarks.publish` writes from here... -->"
 _END = "<!-- ...to here. -->"
-_HEADINGS = ["Row", "warmfs", "Released", "Others", "Requests", "MiB on the wire", "Peak MiB"]
+_HEADINGS = ["Row", "warmfs", "Released", "Others", "Runs", "Requests", "Wire MiB", "Peak MiB"]
 
 
 def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -34,6 +34,7 @@ def _time(result: Result, sample: Sample) -> str:
 def _lines(result: Result) -> Iterable[list[str]]:
     """A line for each phase, with a cell for each of `_HEADINGS`."""
     phases = dict.fromkeys(p for outcome in result.outcomes.values() for p in outcome.medians)
+    runs = [len(o.runs) for label, o in result.outcomes.items() if label.startswith("warmfs")]
     for phase in phases:
         samples: dict[str, dict[str, Sample]] = {"warmfs": {}, "released": {}, "": {}}
         for label, outcome in result.outcomes.items():
@@ -49,6 +50,7 @@ def _lines(result: Result) -> Iterable[list[str]]:
                 "; ".join(f"{name} {_time(result, each)}".strip() for name, each in cell.items())
                 for cell in samples.values()
             ),
+            str(min(runs, default="")),
             "; ".join(f"{sample.requests:,.0f}" for sample in counted),
             "; ".join(f"{sample.wire / MIB:,.0f}" for sample in counted),
             "; ".join(f"{sample.memory / MIB:,.0f}" for sample in counted),
@@ -66,7 +68,7 @@ def markdown(runs: Sequence[Run], judged: Sequence[Judged]) -> str:
     parts = [
         "## Figures",
         "Times are seconds, and the others are in order from the fastest. In brackets is a\n"
-        "client's CPU time: seconds a GiB, or µs a file. The last three columns are warmfs's.",
+        "client's CPU time: seconds a GiB, or µs a file. The last four columns are warmfs's.",
     ]
     measured = [result for result, _ in judged if any(o.medians for o in result.outcomes.values())]
     for topic, groups in rows.TOPICS.items():
