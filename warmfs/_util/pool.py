@@ -19,7 +19,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from warmfs._util.fork import reset_after_fork
+from warmfs._util.fork import reset_after_fork, watch_thread_end
 from warmfs._util.latch import Latch
 from warmfs._util.reentry import calls
 
@@ -269,6 +269,7 @@ def start_thread(name: str, work: Callable[[], object]) -> bool:
 
     def run() -> None:
         this_thread.is_ours = True
+        watch_thread_end()
         work()
 
     def launch() -> None:

@@ -15,12 +15,17 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from warmfs._util.fork import watch_callers_thread_end
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class _Calls(threading.local):
     depth = 0
+
+    def __init__(self) -> None:
+        watch_callers_thread_end()  # This runs once on each thread that enters warmfs.
 
 
 calls = _Calls()

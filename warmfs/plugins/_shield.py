@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
+from warmfs._util.fork import watch_callers_thread_end
 from warmfs._util.pool import Task, start_shielded, start_thread
 from warmfs.errors import TransientError
 
@@ -21,6 +22,7 @@ def shielded(job: Callable[[], T], timeout: float | None = None) -> T:
     An interrupt reaches the caller at once, while the job runs on to its end. After `timeout`
     seconds the caller gets a `TransientError`, and the job runs on in that case too.
     """
+    watch_callers_thread_end()  # The job may run right here.
     task = Task(job)
     if timeout is None:
         start_shielded("warmfs-shielded", task)

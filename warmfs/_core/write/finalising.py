@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from warmfs._util.fork import watch_thread_end
 from warmfs._util.latch import Latch
 
 _WAIT_SECONDS = 5.0
@@ -26,10 +27,14 @@ def run_on_own_thread(work: Callable[[], object]) -> None:
         finally:
             done.set()
 
+    def on_thread() -> None:
+        watch_thread_end()
+        run()
+
     try:
         if sys.is_finalizing():
             raise RuntimeError
-        _thread.start_new_thread(run, ())
+        _thread.start_new_thread(on_thread, ())
     except RuntimeError:
         run()
     done.wait(_WAIT_SECONDS)
