@@ -33,6 +33,9 @@ class Signals:
         self._interruptible = False
         self._raised = []
         """Where each `KeyboardInterrupt` of this step was raised."""
+        self.exit = None
+        """The `SystemExit` that a handler has raised."""
+        self.exit_is_excused = False
         signal.signal(signal.SIGINT, self._on_sigint)
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
@@ -50,17 +53,18 @@ class Signals:
         return done
 
     def excuse(self, error):
-        """Whether `error` is an interrupt that Python itself dropped, through no fault of warmfs.
+        """Whether `error` is an interrupt or an exit that Python dropped through no fault of ours.
 
         That happens in any other library's finaliser.
         """
-        if not isinstance(error, KeyboardInterrupt) or not self._raised:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(frame.f_code.co_filename.startswith(_PACKAGE) for frame in frames):
             return False
-        finaliser = error.__traceback__.tb_frame.f_code
-        if finaliser.co_filename.startswith(_PACKAGE):
-            return False
-        self._raised.pop()
-        return True
+        if isinstance(error, KeyboardInterrupt) and self._raised:
+            self._raised.pop()
+            return True
+        self.exit_is_excused |= error is self.exit
+        return error is self.exit
 
     def _on_sigint(self, number, frame):
         # One at a time: a second Ctrl-C is meant to cut the cleaning up after the first short.

@@ -115,7 +115,7 @@ def _exit_in_the_middle():
     faulthandler.dump_traceback_later(HANG_SECONDS - 10, exit=True)
     plan, address, settings, path = pickle.load(sys.stdin.buffer)
     journal, draw = _JournalOfAnExit(path), random.Random(plan.seed)
-    report_complaints(journal, Signals(journal))
+    report_complaints(journal, signals := Signals(journal))
     warmfs.configure(**settings)
     actor, handler = (
         Actor(plan.backend, address, journal, random.Random(draw.random())) for _ in range(2)
@@ -123,15 +123,18 @@ def _exit_in_the_middle():
     actor.step(Actor.info)  # Loads the backend's libraries, which would use up the delay.
 
     def transfer():
-        while True:
+        while not signals.exit:
             actor.step(*plan.transfer)
+        if not signals.exit_is_excused:
+            journal.add(Violation("interrupt lost", f"the handler's exit, in {plan}"))
 
     def save_and_exit(number, frame):
         if may_raise_in(frame):
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, lambda *_: None)
             handler.step(Actor.handle_sigterm)
-            sys.exit()
+            signals.exit = SystemExit()
+            raise signals.exit
 
     if draw.random() < 0.5:
         thread = threading.Thread(target=transfer, daemon=True)

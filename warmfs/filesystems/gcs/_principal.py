@@ -9,11 +9,12 @@ import os
 import re
 import secrets
 import socket
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from warmfs._util.freeing import random_name
 
 Kind = Literal["anonymous", "bearer", "info", "object", "saved", "machine", "cloud"]
 
@@ -21,8 +22,6 @@ LOG_IN = (
     "Run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS to a key "
     "file, or pass token=."
 )
-
-_object_names: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -175,6 +174,6 @@ def _object_identity(credentials: Any) -> str:
     if kind is compute_engine.Credentials:
         return f"account {credentials.service_account_email} {credentials.scopes} {_machine()}"
     try:
-        return _object_names.setdefault(credentials, secrets.token_hex(16))
+        return random_name(credentials)
     except TypeError:
         return secrets.token_hex(16)

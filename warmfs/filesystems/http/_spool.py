@@ -6,11 +6,11 @@ takes a lock, so a signal handler, an interrupt or a fork cannot find one held.
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import tempfile
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from copy import copy
 
@@ -26,6 +26,11 @@ _MAX_SPOOLS = 64
 _IDLE_SECONDS = 60.0
 
 
+class _SelfClosing(io.FileIO):
+    # Closes without a warning, and without Python code, in which a Ctrl-C would be lost.
+    __del__ = io.FileIO.close
+
+
 class Spool:
     """One version of a file. If the headers do not describe it, `stat` is known only at the end."""
 
@@ -36,7 +41,6 @@ class Spool:
         self._size = 0
         self._failure: OSError | None = None
         self._pid = os.getpid()
-        self._descriptor = -1
 
     @property
     def is_broken(self) -> bool:
@@ -53,8 +57,7 @@ class Spool:
         digest = None if self.stat else hashlib.sha256()
         try:
             with tempfile.TemporaryFile(prefix="warmfs-") as file:
-                self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor).atexit = False
+                self._file = _SelfClosing(os.dup(file.fileno()))
                 for chunk in body:
                     if shutil.disk_usage(tempfile.gettempdir()).free < _RESERVED_BYTES:
                         problem = "no room to copy a file that has no ranges; set TMPDIR"
@@ -89,7 +92,7 @@ class Spool:
         sink.begin(self.stat)
         stop = min(request.stop, self.stat.size)
         for start in range(request.start, stop, _CHUNK):
-            sink.write(os.pread(self._descriptor, min(_CHUNK, stop - start), start))
+            sink.write(os.pread(self._file.fileno(), min(_CHUNK, stop - start), start))
 
 
 def require_version(request: ReadRequest, stat: FileStat) -> None:

@@ -1,7 +1,5 @@
 """Any fsspec filesystem, behind the cache."""
 
-import os
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,14 +7,10 @@ from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path, tokenize
 
 from warmfs._settings import parse, parse_switch
+from warmfs._util.freeing import random_name
 from warmfs.front._schemes import WarmFileSystem
 from warmfs.front._wrap.backend import FsspecBackend, protocols
 from warmfs.plugins import Backend, Capability
-
-# A random cache key for each wrapped filesystem, by its `id`. The key cannot be made from its
-# options, since its store and its credentials may come from the environment or the working
-# directory.
-_keys: dict[int, str] = {}
 
 
 class WrappedFileSystem(WarmFileSystem):
@@ -101,9 +95,9 @@ def wrap(fs: AbstractFileSystem, *, cache_key: str | None = None, **options: Any
     if fs.async_impl and fs.asynchronous:
         raise ValueError("wrap() needs a filesystem that was made without asynchronous=True")
     if cache_key is None:
-        if id(fs) not in _keys:
-            weakref.finalize(fs, _keys.pop, id(fs), None)
-        cache_key = _keys.setdefault(id(fs), os.urandom(16).hex())
+        # The key cannot be made from the options, since the store and the credentials may come
+        # from the environment or the working directory.
+        cache_key = random_name(fs)
     elif not isinstance(cache_key, str) or not cache_key:
         raise ValueError(f"cache_key={cache_key!r}: expected some text")
     return WrappedFileSystem(fs, cache_key=cache_key, **options)
