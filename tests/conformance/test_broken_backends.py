@@ -169,6 +169,7 @@ def run_suite(folder, classes, tests=("",)):
     process = start_script(
         "import pytest; pytest.main(sys.argv[1:])",
         *("-c", os.devnull, "--rootdir", folder, "-q", "-rfEs", "--tb=no"),
+        *("-o", "markers=slow"),  # This module is imported there.
         *(f"{module}{test}" for test in tests),
     )
     return "".join(process.communicate(timeout=170))
