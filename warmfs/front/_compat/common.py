@@ -12,9 +12,9 @@ from warmfs.front._async import AsyncMethods, awaitable
 from warmfs.front._fsspec.copying import Copying
 from warmfs.front._fsspec.keywords import REVISION_OPTIONS
 from warmfs.front._fsspec.listing import Listing
+from warmfs.front._fsspec.reading import Reading
 from warmfs.front._fsspec.trees import Trees
 from warmfs.front._fsspec.writing import Writing
-from warmfs.front._reading import Reading
 from warmfs.plugins import Capability
 
 
