@@ -171,3 +171,5 @@ def test_bad_arguments(fs):
     with pytest.raises(ValueError, match="asynchronous"):
         warmfs.wrap(fsspec.filesystem("http", asynchronous=True))
     assert warmfs.wrap(fs) is fs
+    with pytest.warns(UserWarning, match="cache_key is ignored"):
+        assert warmfs.wrap(fs, cache_key="key") is fs

@@ -1,5 +1,6 @@
 """Any fsspec filesystem, behind the cache."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -89,7 +90,9 @@ def wrap(fs: AbstractFileSystem, *, cache_key: str | None = None, **options: Any
     """
     if not isinstance(fs, AbstractFileSystem):
         raise TypeError(f"wrap() takes an fsspec filesystem, not {type(fs).__name__}")
-    if issubclass(type(fs), WarmFileSystem):  # It is behind the cache already.
+    if issubclass(type(fs), WarmFileSystem):
+        if cache_key is not None:
+            warnings.warn("cache_key is ignored for a warmfs filesystem", stacklevel=2)
         same: WarmFileSystem = type(fs)(*fs.storage_args, **fs.storage_options | options)
         return same
     if fs.async_impl and fs.asynchronous:
