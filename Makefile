@@ -16,7 +16,7 @@ SANITIZE := -g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-san
 # Hundreds of tests start a Python, and without cached bytecode each would compile warmfs again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The Python that `make test-newest` runs on.
+# The Python that `make test-newest` runs on. .ci/run reads its version from this line.
 NEWEST ?= python3.15
 
 .PHONY: demo test test-all test-fallback test-sanitized test-newest test-lowest \
