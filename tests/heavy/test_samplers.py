@@ -3,6 +3,7 @@
 # ruff: noqa: F401, F811  # Tests take the imported fixtures as arguments.
 
 import json
+import multiprocessing
 from collections import Counter
 from itertools import islice
 
@@ -179,6 +180,12 @@ def test_statefuldataloader_resumes_after_any_batch(gcs):
     assert flat(run_job(script, gcs)) == flat(expected)
 
 
+@pytest.fixture
+def no_children(monkeypatch):
+    """`prefetching` would take a child that another test has left for a loader's worker."""
+    monkeypatch.setattr(multiprocessing, "active_children", list)
+
+
 def own_dataset(gcs, count, size=1000):
     gcs.fill(numbered(count, size))
     return OwnDataset(gcs.url(""), count, gcs.options)
@@ -188,7 +195,7 @@ def downloads(gcs):
     return [request.name for request in gcs.server.requests if request.kind == "download"]
 
 
-def test_prefetching_stays_a_bounded_way_ahead_in_the_samplers_order(gcs):
+def test_prefetching_stays_a_bounded_way_ahead_in_the_samplers_order(gcs, no_children):
     dataset, order = own_dataset(gcs, 200), range(199, -1, -1)
     sampler = prefetching(order, dataset.url_of, storage_options=gcs.options)
     items = iter(sampler)
@@ -202,7 +209,7 @@ def test_prefetching_stays_a_bounded_way_ahead_in_the_samplers_order(gcs):
     assert 200 <= len(downloads(gcs)) <= 200 + warmfs.stats().hedges  # A busy machine causes some.
 
 
-def test_prefetching_keeps_the_hits_of_an_epoch_larger_than_the_cache(gcs):
+def test_prefetching_keeps_the_hits_of_an_epoch_larger_than_the_cache(gcs, no_children):
     warmfs.configure(max_bytes=10 * MIB)
     dataset = own_dataset(gcs, 200, 100_000)
     sampler = prefetching(HostSampler(dataset), dataset.url_of, storage_options=gcs.options)
@@ -213,7 +220,7 @@ def test_prefetching_keeps_the_hits_of_an_epoch_larger_than_the_cache(gcs):
     assert len(downloads(gcs)) < 0.65 * 200
 
 
-def test_prefetching_takes_batches_slices_lists_and_nothing(gcs):
+def test_prefetching_takes_batches_slices_lists_and_nothing(gcs, no_children):
     files = gcs.fill({name: content(8 * MIB) for name in "ab"} | {"c": b"c"})
     targets = [None, [gcs.url("c"), (gcs.url("a"), 4 * MIB, 7 * MIB)], (gcs.url("b"), -MIB, None)]
     batches = BatchSampler(range(3), 2, drop_last=False)
@@ -225,7 +232,7 @@ def test_prefetching_takes_batches_slices_lists_and_nothing(gcs):
     assert gcs.server.bytes_sent == 4 * MIB + 1
 
 
-def test_prefetching_leaves_a_missing_file_to_its_reader(gcs):
+def test_prefetching_leaves_a_missing_file_to_its_reader(gcs, no_children):
     dataset = own_dataset(gcs, 3)
     items = iter(prefetching([0, 7, 2], dataset.url_of, storage_options=gcs.options))
     assert dataset[next(items)] == 0
