@@ -40,6 +40,15 @@ def server():
 
 
 @pytest.fixture
+def s3():
+    from tests.s3_server import S3Server
+
+    with S3Server() as server:
+        server.client.create_bucket(Bucket="bucket")
+        yield server
+
+
+@pytest.fixture
 def gcs_options(server):
     return {"token": "anon", "endpoint_url": server.url}
 

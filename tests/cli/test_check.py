@@ -10,7 +10,6 @@ import pytest
 import warmfs
 from tests.cli.processes import started
 from tests.conformance import test_broken_backends as broken
-from tests.s3_server import S3Server
 from tests.support import eventually, run_script
 from warmfs.cli._check import _run
 from warmfs.errors import FileChangedError, UnsupportedError
@@ -51,13 +50,6 @@ def on_gcs(cli, gcs_options):
     return lambda *more: Outcome(
         cli("check", "--json", "gs://bucket/a/b", *words(gcs_options), *more)
     )
-
-
-@pytest.fixture
-def s3():
-    with S3Server() as server:
-        server.client.create_bucket(Bucket="bucket")
-        yield server
 
 
 @pytest.fixture

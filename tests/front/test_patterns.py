@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from fsspec.utils import common_prefix, glob_translate
+from fsspec import utils
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from warmfs._core.tree.paths import common_path, compile_glob
+from warmfs._core.tree.paths import common_path, common_prefix, compile_glob
 
 NAMES = st.text("abc.-]![^\\\n", max_size=3)
 PIECES = ["a", "b", ".", "*", "?", "[", "]", "!", "\\", "[ab]", "[a-c]", "[c-a]", "[]a]", "[^a]"]
@@ -27,7 +27,7 @@ PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
 @example("a/**/b", ["a/b", "a//b", "a/c/d/b"])
 def test_a_pattern_matches_what_fsspec_matches(pattern, paths):
     try:
-        theirs = re.compile(glob_translate(pattern))
+        theirs = re.compile(utils.glob_translate(pattern))
     except ValueError:
         with pytest.raises(ValueError, match="entire path component"):
             compile_glob(pattern)
@@ -45,4 +45,12 @@ def test_a_set_never_matches_a_slash():
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("ab/", max_size=6), min_size=1, max_size=3))
 def test_the_common_path_is_fsspecs(paths):
-    assert common_path(paths) == common_prefix(paths)
+    assert common_path(paths) == utils.common_prefix(paths)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab/é", max_size=4), min_size=1, max_size=4))
+def test_the_common_prefix_is_the_longest_that_all_names_have(names):
+    prefixes = [names[0][:length] for length in range(len(names[0]) + 1)]
+    shared = [each for each in prefixes if all(name.startswith(each) for name in names)]
+    assert common_prefix(names) == shared[-1]

@@ -13,7 +13,6 @@ import venv
 import pytest
 
 from tests import loopback
-from tests.s3_server import S3Server
 from tests.support import MIB, ROOT, content
 
 pytestmark = pytest.mark.timeout(1200)
@@ -102,13 +101,6 @@ class Environment:
     def who_serves(self, *urls):
         """In a script, and in a worker that it spawns."""
         return self.output("python", "unchanged.py", *urls).decode().split()
-
-
-@pytest.fixture
-def s3():
-    with S3Server() as s3:
-        s3.client.create_bucket(Bucket="bucket")
-        yield s3
 
 
 @pytest.fixture
