@@ -7,7 +7,7 @@ from tests.signals.operations import PART
 from tests.stores import stores  # noqa: F401
 from warmfs._core.listing import partition
 from warmfs._core.read import batch
-from warmfs.front import _reading
+from warmfs.front._fsspec import reading
 from warmfs.plugins import _parts
 from warmfs.testing._server import _xml_api
 
@@ -24,7 +24,7 @@ def early_batches(monkeypatch):
     """Of the files in one call, the first two go the ordinary way and the rest to a batch."""
     monkeypatch.setattr(batch, "_TRIAL_FILES", 1)
     monkeypatch.setattr(batch, "_MAX_HANDED_BACK", 10)
-    monkeypatch.setattr(_reading, "_IN_FLIGHT", 1)
+    monkeypatch.setattr(reading, "_IN_FLIGHT", 1)
 
 
 @pytest.fixture(autouse=True)
