@@ -1,17 +1,18 @@
 """Requests and the memory that they fill."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from tests.cache.sources import Memory, read
-from tests.support import KIB, MIB, content
+from tests.support import KIB, MIB, content, eventually
 from warmfs.cache._arena import Arena
 from warmfs.cache._blocks import BlockCache
 from warmfs.cache._policies.ranges import merge, request_size
 from warmfs.cache._policies.readahead import ReadAhead
-from warmfs.cache._source import Range
+from warmfs.cache._source import Priority, Range, Retention
 from warmfs.cache._stream import Stream
 from warmfs.cache._table import BlockTable
 
@@ -70,6 +71,30 @@ def test_a_straggler_cannot_write_once_its_request_has_ended(cached, ending):
     for target, offset in stragglers:
         target.write(offset, bytes(target.stop - offset))
     assert (out, read(cache, other, 0, 2 * MIB), other.fetched) == (before, other.data, 2 * MIB)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, RuntimeError])
+def test_a_signal_handlers_exception_does_not_reach_the_thread_that_made_the_request(error):
+    class Prefetched(Memory):
+        def before_step(self, offset):
+            if len(self.requests) == 1:
+                raise error
+
+        def schedule(self, job, priority):
+            job() if priority is Priority.WAITING else backlog.append(job)
+
+    cache, backlog = BlockCache(BlockTable(2 * MIB, False), BLOCK), []
+    source = Prefetched("a", DATA)
+    source.retention = Retention.KEEP
+    with ThreadPoolExecutor(1) as pool:
+        prefetch = pool.submit(read, cache, source, 0, BLOCK)
+        eventually(lambda: backlog)
+        with pytest.raises(error):  # This reader waits, so it runs the request itself.
+            read(cache, Memory("a", DATA), 0, BLOCK)
+        eventually(lambda: len(backlog) == 2 or prefetch.done())
+        backlog[-1]()
+        assert prefetch.exception() is None
+    assert (prefetch.result(), source.requests) == (DATA[:BLOCK], [(0, BLOCK)] * 2)
 
 
 def test_the_blocks_that_a_failed_request_did_fill_are_kept():

@@ -196,7 +196,7 @@ class CachedRead:
         if error is None or (isinstance(error, TimeoutError) and self._idle >= source.timeout):
             cause = self._last_error or "the read got no answer"
             raise TimeoutError(f"gave up after {source.timeout:g} s: {cause}")
-        if isinstance(error, Cancelled):
+        if isinstance(error, Cancelled) or request.error_may_be_foreign:
             if self._stream.closed:
                 raise ValueError("the read was cancelled")
             return False

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 
 from warmfs._observing.counting import Wait, waiting
@@ -23,8 +24,9 @@ class Request:
     """
 
     __slots__ = (
-        "_cancelled", "_ended", "_on_end", "_pid", "_wakers", "error", "priority", "queued",
-        "scheduled_as_waiting", "shared", "source", "started", "stopped", "stream", "target",
+        "_cancelled", "_ended", "_on_end", "_pid", "_thread", "_wakers", "error", "priority",
+        "queued", "scheduled_as_waiting", "shared", "source", "started", "stopped", "stream",
+        "target",
     )  # fmt: skip
 
     def __init__(
@@ -49,6 +51,7 @@ class Request:
         self._ended = Latch()
         self._wakers: list[Callable[[], object]] = []
         self._pid = os.getpid()
+        self._thread = 0
 
     @property
     def wanted(self) -> bool:
@@ -65,6 +68,14 @@ class Request:
     def orphaned(self) -> bool:
         """Whether no thread is going to bring it any further."""
         return self.stopped or self._pid != os.getpid() or (self.started and sys.is_finalizing())
+
+    @property
+    def error_may_be_foreign(self) -> bool:
+        """Whether the main thread ran it, and the caller is another thread.
+
+        The error may then be a Ctrl-C or a signal handler's, which is for the main thread alone.
+        """
+        return self._thread == threading.main_thread().ident != threading.get_ident()
 
     def schedule(self, priority: Priority) -> None:
         """Queue it. If it is queued again at a better priority, the first job to start runs it."""
@@ -138,7 +149,7 @@ class Request:
     def _run(self) -> None:
         if self.started:
             return
-        self.started = True
+        self.started, self._thread = True, threading.get_ident()
         failure: BaseException | None = None
         try:
             if self.wanted:
