@@ -16,6 +16,7 @@ import warmfs
 from warmfs._core.write.finalising import run_on_own_thread
 from warmfs._util import fork
 from warmfs._util.pool import start_thread
+from warmfs._util.stacks import current_frames
 from warmfs.plugins.toolkit import shielded
 
 fork._END_TIMEOUT_SECONDS = fork._FORK_TIMEOUT_SECONDS = 60
@@ -24,6 +25,8 @@ libc, key, threads, ending = ctypes.CDLL(None), ctypes.c_uint(), [], threading.E
 libc.pthread_key_create(ctypes.byref(key), libc.usleep)
 
 def end_slowly():
+    global ident
+    ident = threading.get_ident()
     libc.pthread_setspecific(key, ctypes.c_void_p(150_000))
     threads.append(threading.get_native_id())
 
@@ -60,7 +63,8 @@ def test_a_fork_waits_for_a_thread_that_is_ending(server, work):
     server.put("bucket", "a", b"a")
     body = f"""
 {work}
-time.sleep(0.02)  # A thread of ours answers before it ends.
+while ident in current_frames():  # A thread of ours answers before it ends.
+    time.sleep(0.001)
 fork_and_say_whether_the_thread_exists()
 """
     assert run(server, body) == "False\n"
